@@ -69,6 +69,7 @@ dtensor_test(
     disable_tfrt = ALL_BACKENDS,
     deps = [
         ":batches",
+        ":datasets",
         "//distribute/strategies:mirrored",
         "//distribute/testing",
         "//third_party/py/absl_py",

@@ -20,6 +20,8 @@ from xla_py.collectives.group import Group
 from xla_py.tracing import frames
 
 PREFETCHED_STEPS = 2
+# Every worker calls these before it hands out each batch, while the position has not yet moved.
+before_batch: list[Callable[[], object]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,6 +193,11 @@ class DistributedIterator:
 
     def __next__(self) -> Any:
         _require_untraced("next(iterator)")
+        if before_batch:
+            with profile.reading_input():
+                coming = self._pass.peek()
+            for callback in tuple(before_batch) if coming else ():
+                callback()
         with profile.reading_input():
             if step := self._pass.take():
                 if self._dataset._spec is None:

@@ -8,6 +8,7 @@ import numpy as np
 from absl.testing import parameterized
 
 from distribute import testing
+from distribute.input import datasets
 from distribute.input.batches import Batches
 from distribute.strategies.mirrored import MirroredStrategy
 
@@ -141,6 +142,13 @@ class DatasetsTest(testing.TestCase):
         self.assertEqual([len(list(asked)) for _ in range(asked.epoch, 2)], [0, 2])
         self.assertEqual([len(list(unasked)) for _ in range(2 // len(unasked), 2)], [2])
         self.assertEqual(asked.get_state(), unasked.get_state())
+
+    def test_callbacks_see_the_position_before_each_batch(self):
+        dataset, seen = self.distributed(Batches(np.arange(6), 2)), []
+        datasets.before_batch.append(lambda: seen.append(dataset.get_state()["position"]))
+        self.addCleanup(datasets.before_batch.pop)
+        self.assertLen(list(dataset), 3)
+        self.assertEqual(seen, [0, 2, 4])
 
     def test_a_position_in_other_data_is_refused(self):
         dataset = self.distributed(Batches(np.arange(9), 3, shuffle=True))
