@@ -166,6 +166,21 @@ class LaunchTest(parameterized.TestCase):
         _, errors = self.finish(process, 137)
         self.assertNotIn("restart", errors)
 
+    @parameterized.parameters(False, True)
+    def test_sigterm_reaches_the_program_and_spares_its_loaders(self, under_a_shell):
+        program = """
+            loader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            say(0)
+            signal.sigwait([signal.SIGTERM])
+            say(loader.communicate(b"a batch")[0].decode())
+        """
+        wrapper = self.create_tempfile(content=f'trap : TERM; "{sys.executable}" "$1"; exit $?')
+        process = self.start("-n 2" + f" sh {wrapper.full_path}" * under_a_shell, program)
+        self.hear(process)
+        process.terminate()
+        self.assertEqual(list(map(said, self.finish(process)[0])), ["a batch"] * 2)
+
     def test_a_second_interrupt_does_not_wait(self):
         program = "signal.signal(signal.SIGINT, lambda *_: say(1)); say(0); time.sleep(600)"
         process = self.start("-n 2 --grace-seconds 600", program)

@@ -1,5 +1,6 @@
 """A set of worker processes that leaves nothing behind, even if the launcher is killed."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -24,6 +25,8 @@ for group in groups:
     except OSError:
         pass
 """
+# A program may answer these and go on, for which it needs the loaders that it has started.
+_REQUESTS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +101,12 @@ class Workers:
 
     def signal(self, number: int) -> None:
         for process in self.running.values():
-            os.killpg(process.pid, number)
+            if number not in _REQUESTS:
+                os.killpg(process.pid, number)
+                continue
+            for pid in _programs(process.pid):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, number)
 
     def close(self) -> None:
         """Kills whatever still runs, and waits for its last output."""
@@ -108,3 +116,19 @@ class Workers:
         self._guardian.communicate()
         for relay in self._relays:
             relay.finish()
+
+
+def _programs(leader: int) -> list[int]:
+    """A worker's Python program and any wrappers around it, but not what the program started."""
+    children = collections.defaultdict(list)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.getpgid(int(pid)) == leader:
+                fields = pathlib.Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2]
+                children[int(fields.split()[1])].append(int(pid))
+    found = [leader]
+    for member in found:
+        with contextlib.suppress(OSError):
+            if not pathlib.Path(f"/proc/{member}/exe").readlink().name.startswith("python"):
+                found += children[member]
+    return found
