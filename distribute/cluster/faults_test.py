@@ -62,6 +62,16 @@ class FaultsTest(parameterized.TestCase):
         outcomes = self.jobs.run(scenario)
         self.assertEnded(outcomes, "worker 1 got stuck at step 3", "in read_slow_disk")
 
+    @parameterized.parameters(
+        ("sleep_in_all_input", 1, "worker 0 and worker 1 got stuck .* waiting for input"),
+        ("sleep_in_trace", 1, "worker 1 got stuck at step 3 .* tracing"),
+        ("sleep_in_restore", 0, "worker . got stuck at step 3 .* a checkpoint"),
+        ("sleep_at_the_end", 0, "worker 0 got stuck at step 3 .* others have finished"),
+        ("sleep_after_failure", 0, "worker 0 got stuck at step 3 .* worker 1 exited with status 3"),
+    )
+    def test_no_wait_is_endless(self, scenario, culprit, message):
+        self.assertEnded(self.jobs.run(scenario, culprit), message, "Where worker . is")
+
     @parameterized.parameters(("freeze", 0), ("hold_lock", 0), ("hold_lock", 1))
     def test_a_worker_falls_silent(self, scenario, culprit):
         outcomes = self.jobs.run(scenario, culprit, abandon=[culprit] * (scenario == "freeze"))
@@ -69,7 +79,7 @@ class FaultsTest(parameterized.TestCase):
         self.assertEqual(" in stall\n" in log, scenario == "hold_lock", log)
         self.assertEnded(outcomes, rf"no sign of life from worker {culprit} for \d+ s, at step 3")
 
-    @parameterized.parameters(("lone_sum", 0), ("lone_sum_while_stuck", 1))
+    @parameterized.parameters(("lone_sum", 0), ("lone_sum_while_stuck", 1), ("lone_jit", 1))
     def test_plain_jax_that_waits_for_another_worker(self, scenario, stuck):
         message = f"worker {stuck} got stuck at step 3 .* worker 0 is waiting in a JAX operation"
         self.assertEnded(self.jobs.run(scenario, 0), message)

@@ -21,6 +21,12 @@ py_library(
 )
 
 py_library(
+    name = "effort",
+    srcs = ["effort.py"],
+    deps = ["//third_party/py/psutil"],
+)
+
+py_library(
     name = "job",
     srcs = ["job.py"],
     deps = [
@@ -57,6 +63,12 @@ py_library(
 )
 
 py_library(
+    name = "plain_jax",
+    srcs = ["plain_jax.py"],
+    deps = ["//third_party/py/jax"],
+)
+
+py_library(
     name = "profile",
     srcs = ["profile.py"],
     deps = [
@@ -75,7 +87,11 @@ py_library(
 py_library(
     name = "progress",
     srcs = ["progress.py"],
-    deps = ["//third_party/py/jax"],
+    deps = [
+        ":effort",
+        ":plain_jax",
+        "//third_party/py/jax",
+    ],
 )
 
 py_library(
@@ -149,6 +165,12 @@ cpu_test(
 )
 
 cpu_test(
+    name = "effort_test",
+    size = "small",
+    deps = [":effort"],
+)
+
+cpu_test(
     name = "job_test",
     size = "small",
     deps = [
@@ -165,6 +187,12 @@ cpu_test(
         ":network",
         "//third_party/py/absl_py",
     ],
+)
+
+cpu_test(
+    name = "plain_jax_test",
+    size = "small",
+    deps = [":plain_jax"],
 )
 
 cpu_test(

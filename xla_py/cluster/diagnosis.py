@@ -8,11 +8,16 @@ import itertools
 import operator
 from collections.abc import Hashable, Sequence
 
-from xla_py.cluster.progress import HISTORY, Entry, Status
+from xla_py.cluster.progress import HISTORY, TRACING, Entry, Status
 
 WARN_SECONDS = 30.0
 # How long a state that a healthy job may pass through must last to count as a fault.
 SETTLE_SECONDS = 1.2
+# The limits of long work, as multiples of the job's: while every worker is idle, and in all.
+# They are half an hour, a day and an hour by default.
+IDLE_TIMES, LONGEST_TIMES, LONGEST_TRACING_TIMES = 3, 144, 6
+_INPUT = "waiting for input"
+_LAST = "running on after others have finished"
 SAME_CALLS = "Every worker must make the same calls, with the same shapes, in the same order."
 LONGER_LIMIT = "If that is normal for this job, raise timeout_seconds."
 
@@ -72,9 +77,18 @@ class _Wait:
     key: Hashable  # Changes when they move on.
     culprits: list[int]
     what: str
-    has_limit: bool = True
+    has_limit: bool = True  # Or else only that of the culprits' spells.
     hopeless: str | None = None  # The fault, if they will never move on.
     settle_seconds: float = SETTLE_SECONDS
+
+
+@dataclasses.dataclass
+class _Spell:
+    """One worker's time at something that has a limit even if no other worker waits for it."""
+
+    activity: str
+    number: int
+    began: float
 
 
 class Judge:
@@ -91,6 +105,8 @@ class Judge:
         self._since = 0.0
         self._excused = 0.0
         self._limits: set[float] = set()
+        self._spells: dict[int, _Spell] = {}
+        self._last_effort = 0.0  # Of any worker, since one may be waiting for another's part.
         self._warned: dict[str, Hashable] = {}
 
     @property
@@ -98,6 +114,8 @@ class Judge:
         return [worker for worker in range(len(self._addresses)) if worker not in self.statuses]
 
     def hear(self, worker: int, status: Status) -> None:
+        if status.effort != self.statuses.get(worker, status).effort:
+            self._last_effort = self._now
         self.statuses[worker] = status
         self._heard[worker] = self._now
         for entry in map(Entry._make, status.history):
@@ -125,6 +143,7 @@ class Judge:
         if all(status.exiting and not status.inside for status in self.statuses.values()):
             return Review(finished=True)
 
+        self._follow_spells()
         wait = self._find_wait()
         key = wait and wait.key
         if key != self._key:
@@ -146,7 +165,55 @@ class Judge:
             if wait and wait.has_limit and now - self._since - self._excused > limit:
                 return self._silence(quiet, fatal=True)
             return self._silence(quiet, fatal=False) if quiet > warn_after else Review()
-        return self._review_wait(wait, limit, warn_after, quiet) if wait else Review()
+        review = self._review_wait(wait, limit, warn_after, quiet) if wait else Review()
+        return review if review.fault else self._review_spells(review, wait, max(limit, timeout))
+
+    def _follow_spells(self) -> None:
+        some_left = any(status.exiting for status in self.statuses.values())
+        for worker, status in self.statuses.items():
+            last = some_left and not status.exiting
+            activity = status.busy or (_INPUT if status.waiting_for else _LAST if last else None)
+            spell = self._spells.pop(worker, None)
+            if activity is None:
+                continue
+            if spell is None or (spell.activity, spell.number) != (activity, status.spell):
+                spell = _Spell(activity, status.spell, self._now)
+            self._spells[worker] = spell
+
+    def _review_spells(self, review: Review, wait: _Wait | None, limit: float) -> Review:
+        """Adds to `review` the workers that have been at one thing for too long."""
+        left = {}
+        for worker, spell in sorted(self._spells.items()):
+            if spell.activity == _INPUT and wait and wait.has_limit:
+                continue  # The wait has a better idea of who is at fault.
+            idle = 1 if spell.activity == _INPUT else IDLE_TIMES
+            longest = LONGEST_TRACING_TIMES if spell.activity == TRACING else LONGEST_TIMES
+            idle_since = max(spell.began, self._last_effort)
+            left[worker] = min(idle_since + idle * limit, spell.began + longest * limit) - self._now
+        if not (late := [worker for worker, seconds in left.items() if seconds < 2]):
+            return review
+        spell = self._spells[min(late, key=left.__getitem__)]
+        late = [worker for worker in late if self._spells[worker].activity == spell.activity]
+        review.suspects = late[:2]
+        if min(left.values()) < 0:
+            what = spell.activity
+            if (idle_seconds := self._now - self._last_effort) > limit:
+                what += f", and no worker has computed, read or written for {idle_seconds:.0f} s"
+            review.fault = self._stuck(late, self._now - spell.began, what)
+        return review
+
+    def _stuck(self, workers: list[int], seconds: float, what: str) -> str:
+        return (
+            f"{names(workers)} got stuck at step {self.statuses[workers[0]].step} for "
+            f"{seconds:.0f} s: {what}. {LONGER_LIMIT}{self._stacks(workers)}"
+        )
+
+    def _stacks(self, workers: list[int]) -> str:
+        return "".join(
+            f"\nWhere worker {worker} is:\n{self.statuses[worker].stack.rstrip()}"
+            for worker in workers[:2]
+            if self.statuses[worker].stack
+        )
 
     def _review_wait(self, wait: _Wait, limit: float, warn_after: float, quiet: float) -> Review:
         waited = self._now - self._since
@@ -156,21 +223,14 @@ class Judge:
             return Review()
         review = Review(suspects=wait.culprits[:2])
         who, first = names(wait.culprits), self.statuses[wait.culprits[0]]
-        stacks = "".join(
-            f"\nWhere worker {worker} is:\n{self.statuses[worker].stack.rstrip()}"
-            for worker in review.suspects
-            if self.statuses[worker].stack
-        )
         counted = waited - self._excused
         if wait.has_limit and counted > limit:
-            review.fault = (
-                f"{who} got stuck at step {first.step} for {counted:.0f} s: {wait.what}. "
-                f"{LONGER_LIMIT}{stacks}"
-            )
+            review.fault = self._stuck(wait.culprits, counted, wait.what)
         elif waited > warn_after:
             busy = next(filter(None, (self.statuses[w].busy for w in wait.culprits)), None)
             text = f"waited {waited:.0f} s for {who} at step {first.step}: {wait.what}"
-            text += f" ({busy})." if busy else f".{stacks}"
+            text += f" ({busy})." if busy and busy != wait.what else "."
+            text += "" if busy == "compiling" else self._stacks(wait.culprits)
             review.warning = self._once("wait", (wait.key, busy), text)
         return review
 
@@ -228,9 +288,18 @@ class Judge:
                 "workers, which all of them must run"
             )
             return _Wait(("jax", *blocked.items()), absent or list(blocked), what)
-        if any(status.exiting for status in statuses.values()):
-            working = [worker for worker, status in statuses.items() if not status.exiting]
+        working = [worker for worker, status in statuses.items() if not status.exiting]
+        for worker, status in statuses.items():
+            if status.exiting and status.exit_status:
+                return _Wait(
+                    "exit", working, f"worker {worker} exited with status {status.exit_status}"
+                )
+        if len(working) < len(statuses):
             return _Wait("exit", working, "the others have finished", has_limit=False)
+        if self._spells:
+            worker, oldest = min(self._spells.items(), key=lambda item: item[1].began)
+            alike = [w for w in sorted(self._spells) if self._spells[w].activity == oldest.activity]
+            return _Wait((worker, oldest.began), alike, oldest.activity, has_limit=False)
         return None
 
     def _find_channel_wait(self, waiter: int, channel: str) -> _Wait | None:

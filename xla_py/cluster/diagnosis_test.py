@@ -11,6 +11,8 @@ BETWEEN = Status(number=7, step=3, stack="File train.py, line 9")
 WAITING = Status(number=8, step=3, inside=True, operation="sum")
 EXITING = Status(number=7, step=3, exiting=True)
 replace = dataclasses.replace
+WORKING = replace(BETWEEN, effort=1)  # `run_for` moves it on.
+DAY = 24 * 3600
 
 
 class JudgeTest(parameterized.TestCase):
@@ -20,15 +22,16 @@ class JudgeTest(parameterized.TestCase):
         self.now = 0.0
         self.warnings = []
 
-    def run_for(self, seconds, *statuses):
+    def run_for(self, seconds, *statuses, tick=0.25):
         """Repeats these reports, None being silence. Returns the fault and its delay, if any."""
         self.judge = self.judge or diagnosis.Judge([f"h{n}:1" for n in range(len(statuses))])
         start = self.now
         while self.now < start + seconds:
             for worker, status in enumerate(statuses):
                 if status is not None:
-                    self.judge.hear(worker, status)
-            self.now += 0.25
+                    effort = int(self.now) * status.effort
+                    self.judge.hear(worker, replace(status, effort=effort))
+            self.now += tick
             self.review = self.judge.review(self.now, 600)
             if self.review.warning:
                 self.warnings.append((self.review.warning, self.now - start))
@@ -68,9 +71,50 @@ class JudgeTest(parameterized.TestCase):
     @parameterized.parameters((BETWEEN,), (WAITING,))
     def test_busy_time_does_not_count(self, slow):
         self.assertIsNone(self.run_for(100, WAITING, slow))
-        self.assertIsNone(self.run_for(2000, WAITING, replace(slow, busy="compiling")))
+        self.assertIsNone(self.run_for(2000, WAITING, replace(slow, busy="compiling", effort=1)))
         self.assertIn("(compiling)", self.warnings[-1][0])
         self.assert_event(self.run_for(700, WAITING, slow), "got stuck", 499, 501)
+
+    @parameterized.parameters(
+        ("tracing", WAITING, 1800, 3600),
+        ("compiling", WAITING, 1800, DAY),
+        ("saving", BETWEEN, 1800, DAY),
+        ("saving", EXITING, 1800, DAY),
+        (None, EXITING, 1800, DAY),
+    )
+    def test_long_work_is_named_and_ends(self, activity, other, when_idle, in_all):
+        for slow, limit in (BETWEEN, when_idle), (WORKING, in_all):
+            self.setUp()
+            fault = self.run_for(2 * DAY, other, replace(slow, busy=activity), tick=2)
+            what = activity or "others have finished"
+            self.assert_event(fault, f"^worker 1 got stuck.*{what}.*train.py", limit, limit + 6)
+            (warning,) = self.warnings
+            self.assert_event(warning, f"for worker 1 at step 3.*{what}", 30, 34)
+
+    def test_each_piece_of_long_work_has_the_whole_limit(self):
+        for spell in range(3):
+            tracing = replace(BETWEEN, busy="tracing", spell=spell)
+            self.assertIsNone(self.run_for(1700, tracing, tracing, tick=2))
+
+    def test_a_save_waits_for_another_workers_background_thread(self):
+        saving = replace(BETWEEN, busy="saving")
+        self.assertIsNone(self.run_for(9000, saving, replace(WAITING, effort=1), tick=2))
+
+    def test_a_worker_that_has_failed_waits_no_longer_than_the_limit(self):
+        fault = self.run_for(700, WORKING, replace(EXITING, exit_status=3))
+        self.assert_event(fault, "^worker 0 got stuck.*worker 1 exited with status 3", 600, 601)
+
+    @parameterized.parameters((BETWEEN, 600), (WORKING, DAY))
+    def test_all_wait_for_input(self, status, limit):
+        waiter = replace(status, waiting_for="in", rounds={"in": 4})
+        fault = self.run_for(2 * DAY, waiter, waiter, tick=2)
+        self.assert_event(fault, "^worker 0 and worker 1 got stuck.*input", limit, limit + 6)
+        (warning,) = self.warnings
+        self.assert_event(warning, "worker 0 and worker 1 .*input.*train.py", 30, 34)
+
+    def test_input_may_wait_for_another_workers_long_work(self):
+        waiter = replace(BETWEEN, waiting_for="in", rounds={"in": 4})
+        self.assertIsNone(self.run_for(1700, waiter, replace(BETWEEN, busy="saving"), tick=2))
 
     def test_a_waiters_busy_time_excuses_nobody(self):
         fault = self.run_for(700, replace(WAITING, busy="saving"), BETWEEN)
@@ -103,7 +147,7 @@ class JudgeTest(parameterized.TestCase):
         self.assert_event(self.run_for(5, WAITING, EXITING), "^worker 1 exited at step 3", 0, 0.5)
 
     def test_the_last_to_finish_is_waited_for(self):
-        self.assertIsNone(self.run_for(2000, EXITING, BETWEEN))
+        self.assertIsNone(self.run_for(2000, EXITING, WORKING))
         self.run_for(1, EXITING, replace(EXITING, inside=True))
         self.assertFalse(self.review.finished)
         self.run_for(1, EXITING, EXITING)

@@ -219,6 +219,7 @@ class Job:
     @contextlib.contextmanager
     def waiting_for(self, channel: Channel) -> Iterator[None]:
         """Marks the main thread as waiting for the thread that uses `channel`."""
+        self._progress.spell += 1
         self._progress.waiting_for = channel.name
         try:
             yield
@@ -235,12 +236,12 @@ class Job:
 
     @contextlib.contextmanager
     def busy(self, activity: str) -> Iterator[None]:
-        """Marks time, such as "compiling" or "saving", that does not count toward the limit."""
-        self._progress.busy.append(activity)
+        """Marks time, such as "compiling" or "saving", that has the longer limits of long work."""
+        self._progress.begin(activity)
         try:
             yield
         finally:
-            self._progress.busy.remove(activity)
+            self._progress.end(activity)
 
     def report_profile(self, profile: dict[str, float]) -> None:
         """Sends this worker's row of the table that the chief prints once it has them all."""

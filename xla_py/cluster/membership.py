@@ -3,13 +3,16 @@
 import atexit
 import contextlib
 import faulthandler
+import functools
 import hashlib
 import json
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from types import TracebackType
+from typing import Any, NoReturn
 
 import jax
 
@@ -103,11 +106,11 @@ def _excuse_compiling(progress: Progress) -> None:
 
     def began(event: str, value: float, **_: object) -> None:
         if event == _COMPILE_EVENT:
-            progress.busy.append("compiling")
+            progress.begin("compiling")
 
     def ended(event: str, duration_secs: float, **_: object) -> None:
         if event == _COMPILE_EVENT and "compiling" in progress.busy:
-            progress.busy.remove("compiling")
+            progress.end("compiling")
 
     jax.monitoring.register_scalar_listener(began)
     jax.monitoring.register_event_duration_secs_listener(ended)
@@ -117,6 +120,7 @@ def _watch_exits(
     job: job_lib.Job, progress: Progress, dog: watchdog.Watchdog, xla: runtime.Runtime
 ) -> None:
     pid, print_exception = os.getpid(), sys.excepthook
+    leave = sys.exit
 
     def on_exception(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -129,6 +133,15 @@ def _watch_exits(
         finally:
             summary = job_lib.summarize(error)
             dog.fail(f"worker {job.worker_id} raised an exception at step {job.step}: {summary}")
+
+    @functools.wraps(leave)
+    def noting_status(status: Any = None, /) -> NoReturn:
+        """Python does not tell an exit handler the status."""
+        if threading.current_thread() is threading.main_thread():
+            progress.exit_status = (
+                int(status) if isinstance(status, int) else int(status is not None)
+            )
+        leave(status)
 
     def on_exit() -> None:
         if os.getpid() != pid:
@@ -147,7 +160,7 @@ def _watch_exits(
         dog.close()
         xla.stop_service()
 
-    sys.excepthook = on_exception
+    sys.excepthook, sys.exit = on_exception, noting_status
     atexit.register(on_exit)  # Runs before JAX's own handler, which was registered earlier.
     # Prints the stacks of a worker that is too stuck to run Python. By default it is ignored.
     faulthandler.register(signal.SIGURG, file=2)

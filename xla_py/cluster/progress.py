@@ -4,17 +4,20 @@ import dataclasses
 import sys
 import threading
 import traceback
-import types
 import zlib
 from typing import Any, NamedTuple
 
 import jax
+
+from xla_py.cluster import effort, plain_jax
 
 # How many past operations are remembered. XLA lets 32 programs be in flight on a device, so
 # the one that blocks is always among them.
 HISTORY = 128
 # The value of `Progress.result` while the newest operation has not returned.
 RUNNING = object()
+# The kind of long work in which the program's own Python runs.
+TRACING = "tracing"
 
 
 class Operation:
@@ -68,11 +71,14 @@ class Status:
     in_jax: int = 0  # Numbers a call of plain JAX on arrays that span workers, while it blocks.
     busy: str | None = None
     waiting_for: str | None = None  # The channel on which the main thread waits.
+    spell: int = 0  # Changes when either of those two begins or ends.
+    effort: int = 0  # Changes while the process computes, reads or writes.
     rounds: dict[str, int] = dataclasses.field(default_factory=dict)  # Begun, for each channel.
     closed: list[str] = dataclasses.field(default_factory=list)
     failed: int = 0  # The newest operation that raised here.
     error: str = ""  # What it raised.
     exiting: bool = False
+    exit_status: int = 0
     preempted: bool = False
     polls: int | None = None  # Calls of stop_requested, once the chief has asked for them.
     profile: dict[str, float] | None = None
@@ -92,10 +98,12 @@ class Progress:
         self.limit: float | None = None
         self.busy: list[str] = []
         self.waiting_for: str | None = None
+        self.spell = 0
         self.channels: dict[str, ChannelState] = {}
         self.failed = 0
         self.error = ""
         self.exiting = False
+        self.exit_status = 0
         self.preempted = False
         self.polls = 0
         self.polls_when_asked: int | None = None
@@ -105,8 +113,16 @@ class Progress:
         self._thread = threading.get_ident()
         self._last_seen = 0
         self._last_reported = 0
-        self._jax_call: tuple[types.FrameType, int] | None = None
-        self._jax_calls = 0
+        self._effort = effort.Meter()
+        self._jax = plain_jax.Watch(self._thread)
+
+    def begin(self, activity: str) -> None:
+        self.spell += 1
+        self.busy.append(activity)
+
+    def end(self, activity: str) -> None:
+        self.busy.remove(activity)
+        self.spell += 1
 
     def status(self, with_stack: bool = False) -> Status:
         """A snapshot. It has the history only when the worker stands still, so speed is free."""
@@ -116,20 +132,27 @@ class Progress:
         inside = result is RUNNING or (still and self._on_device(result))
         newest = self.operations[number % HISTORY]
         channels = self.channels.copy()
+        if still:
+            self._effort.look(min(self.timeout_seconds / 4, 2))
+        else:
+            self._effort.moved()
         return Status(
             number=number,
             step=steps - (inside and newest.is_step),
             inside=inside,
             operation=newest.description[:300],
             limit=self.limit,
-            in_jax=self._in_jax(still and not inside),
+            in_jax=self._jax.blocked_call(still and not inside, self._effort.idle),
             busy=next(iter(self.busy[-1:]), None),
             waiting_for=self.waiting_for,
+            spell=self.spell,
+            effort=self._effort.spans,
             rounds={name: state.rounds for name, state in channels.items()},
             closed=[name for name, state in channels.items() if state.closed],
             failed=self.failed,
             error=self.error,
             exiting=self.exiting,
+            exit_status=self.exit_status,
             preempted=self.preempted,
             polls=self.polls_when_asked,
             profile=self.profile,
@@ -145,18 +168,6 @@ class Progress:
         if self.result is result:
             self.result = None
         return False
-
-    def _in_jax(self, idle: bool) -> int:
-        """Such calls, `x.sum()` for one, are not numbered, but they too wait for other workers."""
-        frame = sys._current_frames().get(self._thread) if idle else None
-        if frame is None or not frame.f_globals.get("__name__", "").startswith("jax."):
-            self._jax_call = None
-        elif self._jax_call == (frame, frame.f_lasti):
-            return self._jax_calls if any(map(_spans_workers, list(frame.f_locals.values()))) else 0
-        else:
-            self._jax_call = frame, frame.f_lasti
-            self._jax_calls += 1
-        return 0
 
     def _history(self, newest: int, steps: int) -> list[Entry]:
         operations = self.operations.copy()
@@ -188,13 +199,3 @@ class Progress:
             for thread, name in threads.items()
             if thread in frames
         )
-
-
-def _spans_workers(value: object) -> bool:
-    values = value if type(value) in (list, tuple) else [value]
-    return any(
-        isinstance(x, jax.Array)
-        and not isinstance(x, jax.core.Tracer)
-        and not x.is_fully_addressable
-        for x in values  # type: ignore[attr-defined]
-    )

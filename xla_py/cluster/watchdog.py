@@ -28,7 +28,7 @@ from xla_py.cluster.tls import Tls
 
 MAX_MESSAGE_BYTES = 1 << 26
 # Workers must agree on this. Raise the number when the messages change.
-VERSION = f"jax {jax.__version__} with protocol 1"
+VERSION = f"jax {jax.__version__} with protocol 2"
 Message = dict[str, Any]
 
 

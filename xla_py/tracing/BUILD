@@ -52,6 +52,7 @@ py_library(
         "//third_party/py/jax",
         "//xla_py:tuning",
         "//xla_py/cluster:job",
+        "//xla_py/cluster:progress",
         "//xla_py/compiler:hlo",
     ],
 )

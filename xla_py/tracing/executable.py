@@ -12,6 +12,7 @@ from jax import ad_checkpoint
 
 from xla_py import tuning
 from xla_py.cluster import job as cluster
+from xla_py.cluster import progress
 from xla_py.compiler import hlo
 from xla_py.tracing import drift, jaxprs
 from xla_py.tracing.cells import Cell, dispatching
@@ -130,8 +131,8 @@ class Executable:
 
 
 def busy() -> contextlib.AbstractContextManager[Any]:
-    """Tracing and compiling do not count as being stuck."""
-    return cluster.current_or_alone().busy("compiling")
+    """Tracing is long work. XLA's compiler marks its own time within it."""
+    return cluster.current_or_alone().busy(progress.TRACING)
 
 
 def _values(cells: Sequence[Cell]) -> list[jax.Array]:

@@ -7,11 +7,13 @@ import contextlib
 import ctypes
 import json
 import os
+import pathlib
 import signal
 import subprocess
 import sys
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -22,6 +24,7 @@ from xla_py.cluster import job as job_lib
 STEPS, FAULTY_STEP = 6, 3
 # Start-up has the default limit, since a loaded machine may be slow to get through it.
 SHORT_LIMIT = float(os.environ.get("SHORT_LIMIT", 3))
+LONG_WORK_LIMIT = SHORT_LIMIT / 2
 
 
 def report(**values):
@@ -37,8 +40,8 @@ def scheduling_policies():
     return policies
 
 
-def shorten_limit():
-    options = distribute.CommunicationOptions(timeout_seconds=SHORT_LIMIT)
+def shorten_limit(seconds=SHORT_LIMIT):
+    options = distribute.CommunicationOptions(timeout_seconds=seconds)
     distribute.MultiWorkerMirroredStrategy(communication_options=options)
 
 
@@ -127,12 +130,40 @@ def stall(scenario, training, guilty, folder):
 
 def stall_input(scenario, training, guilty, folder):
     def batches():
-        if guilty:
+        if guilty or scenario == "sleep_in_all_input":
             read_slow_disk()
         yield np.ones(2)
 
     shorten_limit()
     list(training.strategy.distribute_datasets_from_function(lambda _: batches()))
+
+
+def stall_long_work(scenario, training, guilty, folder):
+    def stalls(*_):
+        if guilty:
+            read_slow_disk()
+
+    if scenario == "sleep_in_restore":
+        manager = distribute.CheckpointManager(folder, {"total": training.total})
+        manager.save(FAULTY_STEP)
+        manager.wait()
+        # A pipe that nobody writes to blocks a reader, as a hung disk does.
+        for path in [*pathlib.Path(folder).rglob("_METADATA")] * guilty:
+            path.unlink()
+            os.mkfifo(path)
+        training.strategy.barrier()
+        shorten_limit(LONG_WORK_LIMIT)
+        manager.restore()
+    else:
+        shorten_limit(LONG_WORK_LIMIT)
+        distribute.function(stalls)()
+
+
+def finish_last(scenario, training, guilty, folder):
+    shorten_limit(LONG_WORK_LIMIT)
+    if guilty:
+        read_slow_disk()
+    sys.exit(3 if scenario == "sleep_after_failure" else 0)
 
 
 def plain_jax(scenario, training, guilty, folder):
@@ -142,10 +173,13 @@ def plain_jax(scenario, training, guilty, folder):
         distribute.dtensor.copy_to_mesh(np.ones(4), distribute.dtensor.Layout.replicated(mesh, 1)),
         distribute.dtensor.Layout(mesh.dim_names, mesh),
     )
+    total = jax.jit(jnp.sum)
+    for _ in range(2 * (scenario == "lone_jit")):
+        total(sharded).block_until_ready()
     shorten_limit()
     if guilty:
-        report(number=float(sharded.sum()))
-    elif scenario == "lone_sum_while_stuck":
+        report(number=float(total(sharded) if scenario == "lone_jit" else sharded.sum()))
+    elif scenario != "lone_sum":
         read_slow_disk()
     sys.exit()
 
@@ -183,8 +217,10 @@ SCENARIOS = {
     **dict.fromkeys(["kind", "shape", "dtype", "keys"], disagree),
     **dict.fromkeys(["lone_save", "lone_barrier"], call_alone),
     **dict.fromkeys(["sleep", "freeze", "hold_lock", "cut_link"], stall),
-    **dict.fromkeys(["lone_sum", "lone_sum_while_stuck"], plain_jax),
-    "sleep_in_input": stall_input,
+    **dict.fromkeys(["lone_sum", "lone_sum_while_stuck", "lone_jit"], plain_jax),
+    **dict.fromkeys(["sleep_in_input", "sleep_in_all_input"], stall_input),
+    **dict.fromkeys(["sleep_in_trace", "sleep_in_restore"], stall_long_work),
+    **dict.fromkeys(["sleep_at_the_end", "sleep_after_failure"], finish_last),
     "dawdle": dawdle,
     "preempt": preempt,
     "healthy": lambda *_: None,
