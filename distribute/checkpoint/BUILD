@@ -4,6 +4,12 @@ load("//tools/testing:cpu_test.bzl", "cpu_test")
 package(default_visibility = ["//distribute:above_dtensor"])
 
 py_library(
+    name = "claims",
+    srcs = ["claims.py"],
+    deps = ["//third_party/py/absl_py"],
+)
+
+py_library(
     name = "command",
     srcs = ["command.py"],
     visibility = ["//distribute/cli:__pkg__"],
@@ -11,6 +17,7 @@ py_library(
         ":export",
         ":folders",
         ":manifest",
+        ":stores",
         "//distribute:tables",
         "//third_party/py/jax",
     ],
@@ -78,9 +85,11 @@ py_library(
     name = "manager",
     srcs = ["manager.py"],
     deps = [
+        ":claims",
         ":contents",
         ":entries",
         ":folders",
+        ":manifest",
         ":preemption",
         ":restoring",
         ":saving",
@@ -113,6 +122,7 @@ py_library(
         ":entries",
         ":folders",
         ":manifest",
+        ":stores",
         ":together",
         "//third_party/py/absl_py",
         "//xla_py/cluster:job",
@@ -126,6 +136,7 @@ py_library(
         ":folders",
         ":manifest",
         ":storage",
+        ":stores",
         ":together",
         "//third_party/py/absl_py",
         "//xla_py/cluster:job",
@@ -139,9 +150,20 @@ py_library(
     deps = [
         ":extra",
         ":manifest",
+        ":stores",
         "//third_party/py/jax",
         "//third_party/py/numpy",
         "//xla_py/tracing:placement",
+    ],
+)
+
+py_library(
+    name = "stores",
+    srcs = ["stores.py"],
+    runtime_deps = ["//third_party/py/orbax_checkpoint"],
+    deps = [
+        ":extra",
+        ":manifest",
     ],
 )
 
@@ -161,10 +183,26 @@ cpu_test(
     tags = ["any_jax"],
     runtime_deps = [":command"],
     deps = [
+        ":manifest",
         "//distribute/cli:main",
         "//third_party/py/absl_py",
         "//third_party/py/numpy",
         "//third_party/py/safetensors",
+    ],
+)
+
+cpu_test(
+    name = "directory_test",
+    size = "medium",
+    data = glob(["testdata/version_1/**"]),
+    deps = [
+        ":claims",
+        ":manifest",
+        ":storage",
+        "//distribute",
+        "//distribute/testing",
+        "//third_party/py/absl_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -174,6 +212,7 @@ cpu_test(
     tags = ["any_jax"],
     deps = [
         ":folders",
+        ":manifest",
         "//third_party/py/absl_py",
     ],
 )
@@ -203,6 +242,7 @@ dtensor_test(
     devices = 4,
     disable_tfrt = ALL_BACKENDS,
     deps = [
+        ":claims",
         ":manifest",
         ":storage",
         "//distribute",

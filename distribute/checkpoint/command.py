@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 from distribute import tables
-from distribute.checkpoint import folders, manifest
+from distribute.checkpoint import folders, manifest, stores
 from distribute.checkpoint.manifest import DamagedCheckpointError
 
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, title="actions", metavar="ACTION")
     for name, action, summary in [
         ("list", _list, "show a directory's checkpoints, or what one checkpoint holds"),
-        ("verify", _verify, "check every file's checksum; the status is 1 if any is damaged"),
+        ("verify", _verify, "check every file and read every array; the status is 1 on damage"),
         ("export", _export, "write the weights of the newest sound checkpoint as safetensors"),
     ]:
         command = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     path = folders.local_path(args.path)
     if not path.is_dir():
         raise ValueError(f"There is no directory {args.path}.")
-    is_one = (path / manifest.FILE).exists() or path in folders.complete(path.parent).values()
+    is_one = folders.is_checkpoint(path)
     found = [path] if is_one else list(folders.complete(path).values())
     if not found:
         raise ValueError(f"{args.path} has no complete checkpoint. Those are folders named step_N.")
@@ -86,7 +86,8 @@ def _verify(_: argparse.Namespace, path: Path, found: list[Path]) -> int:
     status = 0
     for folder in found:
         try:
-            manifest.verify(folder, manifest.read(folder))
+            manifest.verify(folder, saved := manifest.read(folder))
+            stores.check(folder, saved["arrays"], read=True)
         except DamagedCheckpointError as error:
             status = 1
             print(f"{folder.name}: damaged: {error}")
@@ -106,6 +107,7 @@ def _export(args: argparse.Namespace, path: Path, found: list[Path]) -> int:
     for folder in reversed(found):
         try:
             manifest.verify(folder, saved := manifest.read(folder))
+            stores.check(folder, saved["arrays"])
         except DamagedCheckpointError as error:
             print(f"{folder.name}: damaged: {error}", file=sys.stderr)
             continue

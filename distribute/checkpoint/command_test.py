@@ -10,6 +10,7 @@ import numpy as np
 from absl.testing import absltest
 from safetensors import numpy as safetensors
 
+from distribute.checkpoint import manifest
 from distribute.cli import main
 
 VERSION_1 = pathlib.Path(__file__).parent / "testdata/version_1"
@@ -35,6 +36,7 @@ class CommandTest(absltest.TestCase):
 
     def test_list(self):
         (self.directory / "step_2").mkdir()
+        (self.directory / "step_2/manifest.crc32").touch()
         (self.directory / "step_3.ab.partial").mkdir()
         status, text = run("list", self.directory)
         self.assertEqual(status, 0)
@@ -50,6 +52,17 @@ class CommandTest(absltest.TestCase):
         self.add_damaged()
         damage = "step_2: damaged: arrays/ocdbt.process_1/manifest.ocdbt is missing\n"
         self.assertEqual(run("verify", self.directory), (1, "step_1: ok\n" + damage))
+
+    def test_verify_opens_the_arrays(self):
+        self.add_damaged()
+        folder = self.directory / "step_2"
+        shutil.rmtree(folder / "arrays/ocdbt.process_1")
+        (folder / "arrays/manifest.ocdbt").unlink()
+        files = manifest.seal(folder, folder / "arrays")
+        manifest.write(folder, manifest.read(folder) | {"files": files})
+        status, text = run("verify", folder)
+        self.assertEqual(status, 1)
+        self.assertRegex(text, "step_2: damaged: the array .* cannot be read")
 
     def test_export_takes_the_newest_sound_checkpoint(self):
         self.add_damaged()
@@ -80,6 +93,7 @@ class CommandTest(absltest.TestCase):
     def test_it_needs_no_devices_and_ignores_the_cluster(self):
         program = f"""
 import sys
+from distribute.checkpoint import manifest
 from distribute.cli import main
 assert main.main(["checkpoint", "list", {str(self.directory / "step_1")!r}]) == 0
 assert main.main(["checkpoint", "verify", {str(self.directory)!r}]) == 0

@@ -1,12 +1,15 @@
-"""The folders of a checkpoint directory. Each change is a rename, so a kill leaves it usable.
+"""The folders of a checkpoint directory. A kill at any point leaves it usable.
 
-step_N               a complete checkpoint
+step_N               a complete checkpoint, if it has our files; any others in it are the user's
+step_N.K.saved       the same, where step_N was taken; it counts before step_N and any lower K
 step_N.X.partial     being written, or left by a job that died
-step_N.replaced      the old step_N while a new one takes its name; it counts until that has
-step_N.set-aside     newer than the checkpoint that a run resumed from; never read or deleted
-step_N.deleted       being deleted
+step_N.set-aside     in a run's way, but not that run's to delete; never read or deleted
+
+A name proves nothing. We delete only the files that a sound manifest of the same run lists.
 """
 
+import contextlib
+import json
 import os
 import re
 import secrets
@@ -17,9 +20,11 @@ from pathlib import Path
 from distribute.checkpoint import manifest
 
 _NUMBER = "(0|[1-9][0-9]*)"
-_COMPLETE = re.compile(rf"step_{_NUMBER}(\.replaced)?")
+# Release 0.1 renamed the old step_N to step_N.replaced while a new one took its name.
+_COMPLETE = re.compile(rf"step_{_NUMBER}(?:\.([0-9]+)\.saved|(\.replaced))?")
 _PARTIAL = re.compile(rf"step_{_NUMBER}\.[0-9a-f]+\.partial")
-_LEFTOVER = re.compile(rf"{_PARTIAL.pattern}|step_{_NUMBER}\.deleted")
+# The manifest's name while its files are being deleted.
+_DOOMED = "manifest.deleted"
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -28,14 +33,17 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             f"Expected a path in a local or network file system, got the URL {os.fspath(path)!r}. "
             "Save to a mounted folder, and copy finished checkpoints from there."
         )
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def complete(directory: Path) -> dict[int, Path]:
-    """The folder of each step, oldest first."""
-    # In reverse, step_N comes after step_N.replaced and wins.
-    found = {int(m[1]): directory / m[0] for m in reversed(_matching(directory, _COMPLETE))}
-    return dict(sorted(found.items()))
+    """The folder of each step, oldest first. It may be damaged."""
+    return {step: folder for step, _, folder in _checkpoints(directory)}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether some of our files are there."""
+    return manifest.is_in(folder) and not (folder / _DOOMED).exists()
 
 
 def unfinished(directory: Path) -> list[int]:
@@ -52,51 +60,117 @@ def require_shared(folder: Path) -> None:
 
 def begin(directory: Path, step: int, set_aside: Iterable[int]) -> str:
     """Clears what dead jobs left, and returns the name of a new folder to write in."""
-    directory.mkdir(parents=True, exist_ok=True)
-    for match in _matching(directory, _LEFTOVER):
-        shutil.rmtree(directory / match[0], ignore_errors=True)
-    existing = complete(directory)
-    for match in _matching(directory, _COMPLETE):
-        if existing[int(match[1])].name != match[0]:
-            _delete(directory / match[0])
-    for old in existing.keys() & set(set_aside):
-        target = directory / f"step_{old}.set-aside"
-        while target.exists():
-            target = directory / f"step_{old}.{secrets.token_hex(2)}.set-aside"
-        existing.pop(old).rename(target)
-    if step < max(existing, default=0):
+    passed_over = set(set_aside)
+    newest = max(complete(directory).keys() - passed_over, default=0)
+    if step < newest:
         raise ValueError(
-            f"Cannot save step {step}: {directory} already holds step {max(existing)}, which a "
+            f"Cannot save step {step}: {directory} already holds step {newest}, which a "
             "restart would resume from. Call restore() first, or use another directory."
         )
+    for match in _matching(directory, _PARTIAL):
+        abandon(directory / match[0])
+    for match in _matching(directory, _COMPLETE):
+        _finish_deleting(directory / match[0])
+    for old, _, folder in _checkpoints(directory):
+        if old in passed_over:
+            _set_aside(folder, old)
     # A name of its own keeps out the writes of an earlier job's last worker.
     partial = directory / f"step_{step}.{secrets.token_hex(4)}.partial"
     (partial / manifest.ARRAYS).mkdir(parents=True)
     return partial.name
 
 
-def commit(partial: Path, step: int, max_to_keep: int | None) -> None:
-    """Makes `partial` the checkpoint of `step`, and only then deletes old ones."""
+def abandon(partial: Path) -> None:
+    """Deletes what a save writes."""
+    if not partial.is_symlink():
+        shutil.rmtree(partial / manifest.ARRAYS, ignore_errors=True)
+        _remove(partial, [manifest.FILE, manifest.CHECKSUM_FILE])
+
+
+def commit(partial: Path, step: int, run: str, max_to_keep: int | None) -> None:
+    """Makes `partial` the checkpoint of `step`, and only then deletes the run's old ones."""
     directory = partial.parent
-    final, replaced = directory / f"step_{step}", directory / f"step_{step}.replaced"
     manifest.sync(partial)
-    if final.exists():
-        final.rename(replaced)
-    partial.rename(final)
+    ranks = [_rank(match) for match in _matching(directory, _COMPLETE) if int(match[1]) == step]
+    plain = directory / f"step_{step}"
+    ranked = directory / f"step_{step}.{max([0, *ranks]) + 1}.saved"
+    if ranks or not _moved(partial, plain):
+        partial.rename(ranked)
     manifest.sync(directory)
-    if replaced.exists():
-        _delete(replaced)
+    counting = complete(directory)
+    for old, _, folder in _checkpoints(directory):
+        if folder != counting[old]:
+            _delete(folder) if _is_of(run, folder, old) else _set_aside(folder, old)
+    if ranks and _moved(ranked, plain):
+        manifest.sync(directory)
     if max_to_keep is not None:
-        for old in list(complete(directory).values())[:-max_to_keep]:
-            _delete(old)
+        own = [folder for old, folder in complete(directory).items() if _is_of(run, folder, old)]
+        for folder in own[:-max_to_keep]:
+            _delete(folder)
+
+
+def _checkpoints(directory: Path) -> list[tuple[int, int, Path]]:
+    """The step, rank and folder of each, in that order."""
+    named = ((int(m[1]), _rank(m), directory / m[0]) for m in _matching(directory, _COMPLETE))
+    return sorted(found for found in named if is_checkpoint(found[2]))
+
+
+def _rank(match: re.Match[str]) -> int:
+    return -1 if match[3] else int(match[2] or 0)
+
+
+def _moved(source: Path, target: Path) -> bool:
+    """A rename replaces nothing but an empty folder, whenever the user has made the target."""
+    try:
+        source.rename(target)
+    except OSError:
+        return False
+    return True
+
+
+def _is_of(run: str, folder: Path, step: int) -> bool:
+    try:
+        saved = manifest.read(folder)
+    except (OSError, ValueError):
+        return False
+    return not folder.is_symlink() and (manifest.run_of(saved), saved["step"]) == (run, step)
+
+
+def _set_aside(folder: Path, step: int) -> None:
+    target = folder.with_name(f"step_{step}.set-aside")
+    while os.path.lexists(target):
+        target = folder.with_name(f"step_{step}.{secrets.token_hex(2)}.set-aside")
+    folder.rename(target)
 
 
 def _delete(folder: Path) -> None:
-    doomed = folder.rename(folder.with_suffix(".deleted"))
-    if doomed.is_symlink():
-        doomed.unlink()
-    else:  # On NFS, a file that a reader has open outlasts this. The next save tries again.
-        shutil.rmtree(doomed, ignore_errors=True)
+    (folder / manifest.FILE).rename(folder / _DOOMED)
+    _finish_deleting(folder)
+
+
+def _finish_deleting(folder: Path) -> None:
+    if folder.is_symlink():
+        return
+    try:
+        files = json.loads((folder / _DOOMED).read_bytes())["files"]
+    except (OSError, ValueError):
+        return
+    _remove(folder, [*files, manifest.CHECKSUM_FILE])
+    # On NFS, a file that a reader has open outlasts this. The next save tries again.
+    if not (folder / manifest.ARRAYS).exists():
+        _remove(folder, [_DOOMED])
+
+
+def _remove(folder: Path, names: Iterable[str]) -> None:
+    """Removes these files, and the folders that this leaves empty. It follows no link."""
+    files = {folder / name for name in names}
+    above = {parent for file in files for parent in file.parents} | {folder / manifest.ARRAYS}
+    for root, _, found in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):
+            for file in files.intersection(Path(root, name) for name in found):
+                file.unlink()
+            if Path(root) in above:
+                os.rmdir(root)
 
 
 def _matching(directory: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import secrets
 import sys
+import weakref
 from typing import Any, Self
 
 import jax
@@ -10,9 +12,11 @@ from absl import logging
 
 from distribute import arguments
 from distribute.checkpoint import (
+    claims,
     contents,
     entries,
     folders,
+    manifest,
     preemption,
     restoring,
     saving,
@@ -22,6 +26,11 @@ from distribute.checkpoint import (
 from distribute.checkpoint.contents import VARIABLE
 from distribute.dtensor import agreement
 from xla_py.cluster import job as cluster
+
+_ALL_MUST_SAVE = "CheckpointManager.save({}): all workers must call save, not the chief alone"
+
+# The run that each directory has for a model, so that a new manager of that model continues it.
+_runs: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
 
 
 class CheckpointManager:
@@ -50,9 +59,15 @@ class CheckpointManager:
         self._will_close = False
         self._pending: saving.Save | None = None
         self._passed_over: list[int] = []  # Steps after the one that this run resumed from.
-        # A missing package or a bad state must not wait for the first save, an hour from now.
+        self._run: str | None = None
+        self._claim: claims.Claim | None = None  # Only the chief has one.
+        self._saving = False  # From the first call of `save` until `close`.
+        # These mistakes must not wait for the first save, an hour from now.
         storage.orbax()
         self._items()
+        # A reader may lack the right to write, but then there is something to read, or will be.
+        if not (os.path.exists(self.directory / claims.FILE) or self.steps()):
+            claims.require_writable(self.directory)
 
     def save(self, step: int, *, every: int = 1) -> bool:
         """Starts to save the state as it is now, and returns whether it did.
@@ -64,11 +79,16 @@ class CheckpointManager:
           every: save only if `step` is a multiple of it. Other calls cost about a microsecond.
 
         Raises:
-          OSError: if the save before this one failed.
+          OSError: if the save before this one failed. The first call also raises it if another
+            job saves in the directory, or if that cannot be written.
         """
         step, every = arguments.whole("step", step, 0), arguments.whole("every", every, 1)
         arguments.require_on_host("CheckpointManager.save")
         job = cluster.current_or_alone()
+        if not self._saving:
+            job.exchange(_ALL_MUST_SAVE.format(step))
+            together.on_chief(job, "saving", self._take_claim)
+            self._saving = True
         preemption.hold(self, job)
         stop = job.stop_requested()
         if step % every and not stop:
@@ -101,6 +121,7 @@ class CheckpointManager:
         arguments.require_on_host("CheckpointManager.restore")
         job = cluster.current_or_alone()
         self.wait()
+        saving.join_all(self.directory)
         job.exchange(f"CheckpointManager.restore({step}): all workers must call restore")
         items = self._items()
         loaded = restoring.newest(job, self.directory, items, step)
@@ -108,6 +129,7 @@ class CheckpointManager:
             return None
         entries.apply(self.state, items, loaded.values)
         job.step, self._passed_over = loaded.step, loaded.passed_over
+        self._set_run(items, manifest.run_of(loaded.saved))
         return loaded.step
 
     def steps(self) -> list[int]:
@@ -115,10 +137,11 @@ class CheckpointManager:
         return list(folders.complete(self.directory))
 
     def close(self) -> None:
-        """Waits for the last save, and lets SIGTERM end the process again."""
+        """Waits for the last save, and gives up the directory and SIGTERM."""
         try:
             self.wait()
         finally:
+            self._claim, self._saving = None, False
             preemption.release(self)
 
     def __enter__(self) -> Self:
@@ -143,15 +166,25 @@ class CheckpointManager:
                     )
         return items
 
+    def _take_claim(self) -> None:
+        self._claim = claims.take(self.directory)
+
+    def _set_run(self, items: dict[str, contents.Item], run: str | None) -> str:
+        """Takes the name `run`, or the one that this process has for the model, or a new one."""
+        variables = (item.node.cell for item in items.values() if item.kind == VARIABLE)
+        model = next(variables, None)
+        runs = _runs.setdefault(model or CheckpointManager, {})
+        key = self.directory, None if model else frozenset(self.state)
+        self._run = runs[key] = run or runs.get(key) or secrets.token_hex(8)
+        return self._run
+
     def _start(self, job: cluster.Job, step: int) -> None:
         items = self._items()
         # Waits for the step and for the input are not saving, so they count toward the limit.
         jax.block_until_ready([x.node.cell.value for x in items.values() if x.kind == VARIABLE])
         self.wait()
-        exchange = functools.partial(
-            job.exchange,
-            f"CheckpointManager.save({step}): all workers must call save, not the chief alone",
-        )
+        saving.join_all(self.directory)
+        exchange = functools.partial(job.exchange, _ALL_MUST_SAVE.format(step))
         exchange()
         arrays = storage.Arrays()
         described: dict[str, entries.Entry] = {}
@@ -161,10 +194,17 @@ class CheckpointManager:
             return entries.fingerprint(described)
 
         entries.require_same(together.run(exchange, describe))
-        begin = functools.partial(folders.begin, self.directory, step, self._passed_over)
+
+        def begin() -> str:
+            self._take_claim()  # The directory may have been removed since.
+            return folders.begin(self.directory, step, self._passed_over)
+
         partial = self.directory / together.on_chief(job, "saving", begin)
         self._passed_over = []
         together.in_job(job, "saving", functools.partial(folders.require_shared, partial))
-        self._pending = saving.Save(job, partial, step, described, arrays, self._max_to_keep)
+        run = self._set_run(items, self._run)
+        self._pending = saving.Save(
+            job, partial, step, run, described, arrays, self._max_to_keep, self._claim
+        )
         if not (saving.CAN_FINISH_AT_EXIT or self._will_close):
             self._pending.join()

@@ -23,7 +23,7 @@ from safetensors import numpy as safetensors
 
 import distribute
 from distribute import dtensor, testing
-from distribute.checkpoint import manifest, storage
+from distribute.checkpoint import claims, manifest, storage
 
 ocp = storage.orbax()
 VERSION_1 = pathlib.Path(__file__).parent / "testdata/version_1"
@@ -75,7 +75,7 @@ class Case(testing.TestCase):
         return manager, weight
 
     def listing(self):
-        return sorted(os.listdir(self.directory))
+        return sorted(set(os.listdir(self.directory)) - {claims.FILE})
 
 
 class ContentsTest(Case):
@@ -334,8 +334,8 @@ class DamageTest(Case):
         manager, weight = self.counter([10, 20])
         lost = data_file(self.directory / "step_10")
         lost.unlink()
-        shutil.rmtree(self.directory / "step_20")
-        (self.directory / "step_20").mkdir()
+        for path in self.directory.glob("step_20/manifest.*"):
+            path.unlink()
         text = f"(?s)step_20: manifest.json is missing.*step_10: .*{lost.name} is missing"
         with self.assertRaisesRegex(distribute.DamagedCheckpointError, text):
             manager.restore()
@@ -360,10 +360,10 @@ class DamageTest(Case):
     def test_a_newer_format_is_refused_and_not_passed_over(self):
         manager, _ = self.counter([1, 2])
         folder = self.directory / "step_2"
-        data = json.dumps({"version": 2}).encode()
+        data = json.dumps({"version": 99}).encode()
         (folder / "manifest.json").write_bytes(data)
         (folder / "manifest.crc32").write_text(f"{zlib.crc32(data):08x}\n")
-        with self.assertRaisesRegex(ValueError, "format version 2.*Upgrade"):
+        with self.assertRaisesRegex(ValueError, "format version 99.*Upgrade"):
             manager.restore()
 
     @parameterized.parameters("wait", "close", "restore", "save")

@@ -16,8 +16,8 @@ FORMAT = "xla-distribute checkpoint"
 VERSION = 1
 FILE = "manifest.json"
 ARRAYS = "arrays"
+CHECKSUM_FILE = "manifest.crc32"
 
-_CHECKSUM_FILE = "manifest.crc32"
 _BLOCK_BYTES = 1 << 18  # Stays in a core's cache between the read and the sum.
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
@@ -31,18 +31,18 @@ class DamagedCheckpointError(OSError):
 
 def write(folder: Path, fields: Mapping[str, Any]) -> None:
     data = json.dumps({"format": FORMAT, "version": VERSION, **fields}).encode()
-    for name, content in ((FILE, data), (_CHECKSUM_FILE, _checksum(data))):
+    for name, content in ((FILE, data), (CHECKSUM_FILE, _checksum(data))):
         (folder / name).write_bytes(content)
         sync(folder / name)
 
 
 def read(folder: Path) -> Manifest:
     try:
-        data, checksum = (folder / FILE).read_bytes(), (folder / _CHECKSUM_FILE).read_bytes()
+        data, checksum = (folder / FILE).read_bytes(), (folder / CHECKSUM_FILE).read_bytes()
     except _ABSENT as error:
         raise DamagedCheckpointError(f"{Path(error.filename).name} is missing") from None
     if checksum != _checksum(data):
-        raise DamagedCheckpointError(f"{FILE} does not match {_CHECKSUM_FILE}")
+        raise DamagedCheckpointError(f"{FILE} does not match {CHECKSUM_FILE}")
     manifest: Manifest = json.loads(data)
     if manifest["version"] > VERSION:
         raise ValueError(
@@ -50,6 +50,28 @@ def read(folder: Path) -> Manifest:
             f"version {VERSION}. Upgrade xla-distribute."
         )
     return manifest
+
+
+def is_in(folder: Path) -> bool:
+    """Whether the folder has a file that only we write, even if the others are lost."""
+    if (folder / CHECKSUM_FILE).exists():
+        return True
+    try:
+        with (folder / FILE).open("rb") as file:
+            return FORMAT.encode() in file.read(100)
+    except _ABSENT:
+        # Orbax's own checkpointer, unlike its handler, also writes _CHECKPOINT_METADATA.
+        return (folder / ARRAYS / "_METADATA").exists() and not any(
+            (parent / "_CHECKPOINT_METADATA").exists() for parent in (folder, folder / ARRAYS)
+        )
+
+
+def run_of(manifest: Manifest) -> str:
+    """What the checkpoints of one run share. Where no name was recorded, it is their variables."""
+    if "run" in manifest:
+        return str(manifest["run"])
+    types = {path: x["shape"] for path, x in manifest["entries"].items() if "shape" in x}
+    return f"{zlib.crc32(json.dumps(types, sort_keys=True).encode()):08x}"
 
 
 def seal(folder: Path, within: Path, known: Iterable[str] = ()) -> Files:

@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import logging
 
-from distribute.checkpoint import entries, folders, manifest, together
+from distribute.checkpoint import entries, folders, manifest, stores, together
 from distribute.checkpoint.contents import Item
 from distribute.checkpoint.manifest import DamagedCheckpointError
 from xla_py.cluster.job import Job
@@ -23,6 +23,7 @@ class Loaded:
     """
 
     step: int
+    saved: manifest.Manifest
     values: dict[str, Any]
     passed_over: list[int]
 
@@ -42,7 +43,7 @@ def newest(
             break
         step, name = left[-1]
         try:
-            values = _load(job, directory / name, step, items)
+            saved, values = _load(job, directory / name, step, items)
         except DamagedCheckpointError as error:
             faults[name] = f"{name}: {error}"
             continue
@@ -50,7 +51,7 @@ def newest(
             warn("Resuming from step %d, because a checkpoint is damaged. %s.", step, fault)
         if wanted is None and max(unfinished, default=0) > step:
             warn("Resuming from step %d: saving step %d did not finish.", step, unfinished[-1])
-        return Loaded(step, values, [n for n in steps if n > step])
+        return Loaded(step, saved, values, [n for n in steps if n > step])
     if faults:
         raise DamagedCheckpointError(
             "\n  ".join([f"Cannot restore from {directory}. Damaged:", *faults.values()])
@@ -64,7 +65,7 @@ def newest(
 
 
 def _list(directory: Path) -> tuple[list[tuple[int, str]], list[int]]:
-    if (directory / manifest.FILE).exists() and (directory / manifest.ARRAYS).exists():
+    if folders.is_checkpoint(directory):
         raise ValueError(
             f"{directory} is one checkpoint. Pass the directory that holds it, and its step to "
             "restore()."
@@ -73,7 +74,9 @@ def _list(directory: Path) -> tuple[list[tuple[int, str]], list[int]]:
     return names, folders.unfinished(directory)
 
 
-def _load(job: Job, folder: Path, step: int, items: Mapping[str, Item]) -> dict[str, Any]:
+def _load(
+    job: Job, folder: Path, step: int, items: Mapping[str, Item]
+) -> tuple[manifest.Manifest, dict[str, Any]]:
     saved: manifest.Manifest = {}
     values: dict[str, Any] = {}
 
@@ -90,9 +93,10 @@ def _load(job: Job, folder: Path, step: int, items: Mapping[str, Item]) -> dict[
             values.update(entries.load(folder, saved, items))
         except Exception:
             manifest.read(folder)  # If another job has just deleted it, a newer one is there.
+            stores.check(folder, saved["arrays"])
             raise
 
     # One after the other, so that Orbax never parses a damaged file.
     together.in_job(job, "verifying a checkpoint", verify)
     together.in_job(job, "loading a checkpoint", load)
-    return values
+    return saved, values

@@ -4,7 +4,6 @@ import atexit
 import concurrent.futures.thread  # noqa: F401 (See the end of this file.)
 import datetime
 import os
-import shutil
 import sys
 import threading
 import traceback
@@ -14,7 +13,7 @@ from typing import Any
 
 from absl import logging
 
-from distribute.checkpoint import folders, manifest, storage, together
+from distribute.checkpoint import folders, manifest, storage, stores, together
 from xla_py.cluster.job import Job
 
 # These releases start no thread after the program's last line, and Orbax needs several.
@@ -31,13 +30,17 @@ class Save:
         job: Job,
         partial: Path,
         step: int,
+        run: str,
         entries: dict[str, Any],
         arrays: storage.Arrays,
         max_to_keep: int | None,
+        claim: object,
     ) -> None:
+        self._claim = claim  # The manager may be dropped first.
         self._job, self._partial, self._step, self._max_to_keep = job, partial, step, max_to_keep
-        self._fields = {
+        self._fields: dict[str, Any] = {
             "step": step,
+            "run": run,
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "workers": job.num_workers,
             "entries": entries,
@@ -80,9 +83,10 @@ class Save:
         except Exception as error:
             self._error = error
             if is_chief:
-                shutil.rmtree(self._partial, ignore_errors=True)
+                folders.abandon(self._partial)
         finally:
             self._channel.close()
+            self._claim = None
             self._done.set()
 
     def _write(self) -> manifest.Files:
@@ -94,10 +98,18 @@ class Save:
     def _commit(self, parts: list[manifest.Files]) -> None:
         partial = self._partial
         files = {name: found for part in parts for name, found in part.items()}
-        storage.join_parts(partial, self._fields["arrays"])  # type: ignore[arg-type]
+        storage.join_parts(partial, self._fields["arrays"])
         files |= manifest.seal(partial, partial / manifest.ARRAYS, files)
         manifest.write(partial, self._fields | {"files": files})
-        folders.commit(partial, self._step, self._max_to_keep)
+        stores.check(partial, self._fields["arrays"])
+        folders.commit(partial, self._step, self._fields["run"], self._max_to_keep)
+
+
+def join_all(directory: Path) -> None:
+    """Lets the saves of every manager of this directory end. Each reports its own failure."""
+    for save in list(_unreported):
+        if save._partial.parent.resolve() == directory.resolve():
+            save.join()
 
 
 def _finish_at_exit() -> None:

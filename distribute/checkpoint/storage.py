@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from distribute.checkpoint import extra, manifest
+from distribute.checkpoint import extra, manifest, stores
 from xla_py.tracing import placement
 
 # A reader with another layout loads whole chunks, and files are checksummed in parallel.
@@ -87,7 +87,9 @@ class Arrays:
             save_args={name: ocp.SaveArgs(chunk_byte_size=n) for name, n in limits.items()},
             ocdbt_target_data_file_size=max(_FILE_BYTES, *limits.values()),  # It limits chunks too.
         )
-        starting = _handler().async_save(_arrays_path(folder), args=args)
+        # After a failure it stays open: Orbax may still write, and the number would be reused.
+        alias = stores.Alias(folder / manifest.ARRAYS)
+        starting = _handler().async_save(_epath(alias.path), args=args)
         # In a notebook, the calling thread already runs an event loop.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             futures = pool.submit(asyncio.run, starting).result()
@@ -95,19 +97,21 @@ class Arrays:
         def finish() -> None:
             while futures:
                 futures.pop().result()
+            alias.close()
 
         return finish
 
 
 def own_part(folder: Path) -> Path:
     """Where Orbax puts this worker's shards."""
-    return folder / manifest.ARRAYS / f"ocdbt.process_{jax.process_index()}"
+    return folder / manifest.ARRAYS / f"{stores.PART}{jax.process_index()}"
 
 
 def join_parts(folder: Path, records: Mapping[str, Record]) -> None:
     """On the chief, once all workers have written, makes one index of their parts."""
     if any("base64" not in record for record in records.values()):
-        _handler().finalize(_arrays_path(folder))
+        with stores.aliased(folder / manifest.ARRAYS) as path:
+            _handler().finalize(_epath(path))
 
 
 def read_shards(
@@ -155,7 +159,8 @@ def _read(folder: Path, records: Mapping[str, Record], args: Mapping[str, Any]) 
         request = orbax().args.PyTreeRestore(
             dict.fromkeys(stored, 0), restore_args=stored, partial_restore=True
         )
-        arrays |= _handler().restore(_arrays_path(folder), args=request)
+        with stores.for_reading(folder) as path:
+            arrays |= _handler().restore(_epath(path), args=request)
     return arrays
 
 
@@ -181,8 +186,8 @@ def _largest_factor(n: int) -> int:
     return n
 
 
-def _arrays_path(folder: Path) -> Any:
-    return extra.load("etils.epath").Path(folder / manifest.ARRAYS)
+def _epath(path: Path) -> Any:
+    return extra.load("etils.epath").Path(path)
 
 
 def _handler() -> Any:

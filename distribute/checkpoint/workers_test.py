@@ -45,7 +45,7 @@ class WorkersTest(testing.TestCase):
         self.manager.save(2)
         self.weight.assign_add(1)
         self.assertEqual(self.manager.restore(), 2)
-        self.assertEqual(os.listdir(self.directory), ["step_2"])
+        self.assertEqual([x.name for x in self.directory.glob("step*")], ["step_2"])
         self.assertAllEqual(self.weight.numpy(), np.arange(1, 9))
         self.assertAllEqual(self.state["local"], np.zeros(100))
         self.assertEqual(strategy().job.step, 2)
@@ -62,7 +62,7 @@ class WorkersTest(testing.TestCase):
                 with self.assertRaisesRegex(OSError, "Saving step 2 .* No space left"):
                     self.manager.wait()
         self.assertEqual(self.manager.restore(), 1)
-        self.assertEqual(os.listdir(self.directory), ["step_1"])
+        self.assertEqual([x.name for x in self.directory.glob("step*")], ["step_1"])
 
     def test_damage_that_one_worker_finds_moves_all_back(self):
         manager = distribute.CheckpointManager(self.directory, self.state)
