@@ -21,7 +21,8 @@ class _Reader(threading.Thread, Generic[T]):
         super().__init__(name="prefetch", daemon=True)
         self.source, self.depth = source, depth
         self.items: collections.deque[T] = collections.deque()
-        self.end: BaseException | None = None
+        self.ended = False
+        self.error: BaseException | None = None
         self.changed = threading.Condition()
         # It is set for each thread.
         self._x64 = jax.enable_x64(jax.config.values["jax_enable_x64"])
@@ -36,8 +37,8 @@ class _Reader(threading.Thread, Generic[T]):
                 with self.changed:
                     self.items.append(item)
                     self.changed.notify_all()
-                    self.changed.wait_for(lambda: len(self.items) < self.depth or self.end)
-                if self.end:
+                    self.changed.wait_for(lambda: len(self.items) < self.depth or self.ended)
+                if self.ended:
                     return
             self.stop()
         except BaseException as error:
@@ -45,8 +46,13 @@ class _Reader(threading.Thread, Generic[T]):
 
     def stop(self, error: BaseException | None = None) -> None:
         with self.changed:
-            self.end = self.end or error or StopIteration()
+            if not self.ended:
+                self.ended, self.error = True, error
             self.changed.notify_all()
+
+    def take_error(self) -> BaseException:
+        error, self.error = self.error, None
+        return error or StopIteration()
 
 
 class Prefetcher(Generic[T]):
@@ -63,11 +69,12 @@ class Prefetcher(Generic[T]):
     def __next__(self) -> T:
         reader = self._reader
         with reader.changed:
-            reader.changed.wait_for(lambda: reader.items or reader.end)
-            if reader.end and not reader.items:
-                raise reader.end
-            reader.changed.notify_all()
-            return reader.items.popleft()
+            reader.changed.wait_for(lambda: reader.items or reader.ended)
+            if reader.items:
+                reader.changed.notify_all()
+                return reader.items.popleft()
+        # Once raised, an exception holds the frames of all callers, so none may stay here.
+        raise reader.take_error()
 
 
 @atexit.register

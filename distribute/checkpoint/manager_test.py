@@ -248,7 +248,8 @@ class ContentsTest(Case):
             return {"w": variables(strategy, value), "first": first, "second": second}
 
         saved, other = state(8, 1.0), state(6, 0.0)
-        next(iter(saved["first"])), next(iter(saved["second"]))
+        both = zip(saved["first"], saved["second"], strict=True)
+        next(both)
         self.save(saved)
         with self.assertRaisesRegex(ValueError, "rows would be skipped"):
             self.manager(other).restore()

@@ -1,4 +1,5 @@
 load("//:build_defs.bzl", "ALL_BACKENDS", "dtensor_test", "py_library")
+load("//tools/testing:cpu_test.bzl", "cpu_test")
 
 package(default_visibility = ["//distribute:above_dtensor"])
 
@@ -14,20 +15,43 @@ py_library(
 )
 
 py_library(
+    name = "callers",
+    srcs = ["callers.py"],
+)
+
+py_library(
     name = "datasets",
     srcs = ["datasets.py"],
     deps = [
         ":batches",
+        ":callers",
+        ":position",
         ":sources",
-        ":steps",
         "//distribute/dtensor:agreement",
         "//third_party/py/jax",
         "//third_party/py/numpy",
-        "//xla_py:prefetch",
         "//xla_py/cluster:job",
         "//xla_py/cluster:profile",
         "//xla_py/collectives:group",
         "//xla_py/tracing:frames",
+    ],
+)
+
+py_library(
+    name = "own_state",
+    srcs = ["own_state.py"],
+    deps = ["//third_party/py/numpy"],
+)
+
+py_library(
+    name = "position",
+    srcs = ["position.py"],
+    deps = [
+        ":callers",
+        ":sources",
+        ":steps",
+        "//xla_py:prefetch",
+        "//xla_py/cluster:job",
     ],
 )
 
@@ -37,8 +61,9 @@ py_library(
     deps = [
         ":batches",
         ":steps",
-        "//distribute/dtensor:host_batch",
+        ":streams",
         "//third_party/py/numpy",
+        "//xla_py/cluster:job",
         "//xla_py/cluster:store",
         "//xla_py/collectives:group",
     ],
@@ -58,6 +83,16 @@ py_library(
     ],
 )
 
+py_library(
+    name = "streams",
+    srcs = ["streams.py"],
+    deps = [
+        ":own_state",
+        "//distribute/dtensor:host_batch",
+        "//third_party/py/numpy",
+    ],
+)
+
 dtensor_test(
     name = "datasets_test",
     srcs = ["datasets_test.py"],
@@ -72,7 +107,32 @@ dtensor_test(
         ":datasets",
         "//distribute/strategies:mirrored",
         "//distribute/testing",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+    ],
+)
+
+cpu_test(
+    name = "position_test",
+    devices = 3,
+    deps = [
+        ":batches",
+        "//distribute/strategies:mirrored",
+        "//distribute/testing",
         "//third_party/py/absl_py",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+    ],
+)
+
+cpu_test(
+    name = "streams_test",
+    deps = [
+        "//distribute/strategies:mirrored",
+        "//distribute/testing",
+        "//third_party/py/absl_py",
+        "//third_party/py/datasets",
+        "//third_party/py/grain",
         "//third_party/py/jax",
         "//third_party/py/numpy",
     ],

@@ -1,11 +1,9 @@
 import gc
 import itertools
-import json
 import threading
 
 import jax
 import numpy as np
-from absl.testing import parameterized
 
 from distribute import testing
 from distribute.input import datasets
@@ -120,43 +118,12 @@ class DatasetsTest(testing.TestCase):
         self.assertLen(list(dataset), 2)
         self.assertRaisesRegex(RuntimeError, "used up", iter, dataset)
 
-    @parameterized.product(taken=[0, 2, 4, 5], shuffled=[True, False])
-    def test_resuming_gives_the_rest_on_any_number_of_replicas(self, taken, shuffled):
-        def steps(dataset):
-            return (rows(batch) for _ in range(dataset.epoch, 2) for batch in dataset)
-
-        def make(replicas):
-            batches = Batches(np.arange(22), 6, shuffle=shuffled)
-            return self.distributed(batches if shuffled else list(batches), replicas)
-
-        before, after = make(2), make(3)
-        seen = list(itertools.islice(steps(before), taken))
-        after.set_state(json.loads(json.dumps(before.get_state())))
-        self.assertEqual(seen + list(steps(after)), list(steps(make(1))))
-
-    def test_resuming_after_an_epochs_last_batch_suits_both_kinds_of_loop(self):
-        before, asked, unasked = (self.distributed(Batches(np.arange(4), 2)) for _ in range(3))
-        self.assertLen(list(itertools.islice(before, 2)), 2)
-        for dataset in asked, unasked:
-            dataset.set_state(before.get_state())
-        self.assertEqual([len(list(asked)) for _ in range(asked.epoch, 2)], [0, 2])
-        self.assertEqual([len(list(unasked)) for _ in range(2 // len(unasked), 2)], [2])
-        self.assertEqual(asked.get_state(), unasked.get_state())
-
     def test_callbacks_see_the_position_before_each_batch(self):
         dataset, seen = self.distributed(Batches(np.arange(6), 2)), []
         datasets.before_batch.append(lambda: seen.append(dataset.get_state()["position"]))
         self.addCleanup(datasets.before_batch.pop)
         self.assertLen(list(dataset), 3)
         self.assertEqual(seen, [0, 2, 4])
-
-    def test_a_position_in_other_data_is_refused(self):
-        dataset = self.distributed(Batches(np.arange(9), 3, shuffle=True))
-        next(iter(dataset))
-        with self.assertRaisesRegex(ValueError, "skipped or repeated"):
-            self.distributed(Batches(np.arange(9), 3, shuffle=True, seed=1)).set_state(
-                dataset.get_state()
-            )
 
     def test_bad_input(self):
         x = np.zeros(4)

@@ -2,37 +2,69 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distribute.dtensor import host_batch
-from distribute.input import steps
+from distribute.input import steps, streams
 from distribute.input.batches import Batches
 from distribute.input.steps import Local, Step
+from xla_py.cluster.job import Job
 from xla_py.cluster.store import Channel
 from xla_py.collectives.group import Group
+
+
+class Place(NamedTuple):
+    """
+    Attributes:
+      number: of the pass, which seeds its order.
+      position: in the pass.
+      marks: for an iterable, each worker's mark, or between epochs its source's own state.
+    """
+
+    number: int
+    position: int = 0
+    marks: list[Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     """
     Attributes:
-      read: maps (a channel, the number of the pass, a position in it) to the steps from there.
+      read: gives the steps from a place on, with a channel of their own.
       settings: what a saved position depends on.
       agreement: what must be equal on all workers.
       length: the steps in an epoch, if that is known.
-      one_pass: it is an iterator, and cannot start again.
       instant: reading takes less time than handing over to another thread would.
+      stream: the iterable that it reads, if any, and `worker` this worker's index among the marks.
     """
 
-    read: Callable[[Channel, int, int], Iterator[Step]]
+    read: Callable[[Channel, Place], Iterator[Step]]
     settings: dict[str, Any]
     agreement: Callable[[], dict[str, Any]] = dict
     length: int | None = None
-    one_pass: bool = False
     instant: bool = False
+    stream: streams.Stream | None = None
+    worker: int = 0
+
+    @property
+    def one_pass(self) -> bool:
+        """It is an iterator, and cannot start again."""
+        return bool(self.stream and self.stream.one_pass)
+
+    def can_seek(self, marks: list[Any] | None) -> bool:
+        return bool(marks and all(mark.get("anchor") for mark in marks))
+
+    def check(self, saved: list[Any] | None, now: list[Any] | None) -> None:
+        """Raises unless the same rows came before both places."""
+        if self.stream and (mark := _own(saved, self.worker)):
+            self.stream.check(mark, _own(now, self.worker))
+
+    def set_between_epochs(self, states: list[Any] | None) -> None:
+        if self.stream:
+            self.stream.load(_own(states, self.worker))
 
 
 def indexed(group: Group, batches: Batches) -> Source:
@@ -53,8 +85,8 @@ def indexed(group: Group, batches: Batches) -> Source:
         local, like = read_own(rows)
         return Step(steps.place_rows(group, len(rows), like, local), len(rows))
 
-    def read(channel: Channel, number: int, start: int) -> Iterator[Step]:
-        order = batches.rows(number, start)
+    def read(channel: Channel, start: Place) -> Iterator[Step]:
+        order = batches.rows(start.number, start.position)
         if batches.is_regular:
             return map(regular, order)
         return steps.place_unknown(group, channel, ((read_own(r)[0], len(r)) for r in order))
@@ -64,55 +96,78 @@ def indexed(group: Group, batches: Batches) -> Source:
     )
 
 
-def global_batches(group: Group, iterable: Iterable[Any]) -> Source:
+def global_batches(group: Group, job: Job, iterable: Iterable[Any]) -> Source:
     """Every worker reads every batch, and they compare checksums. Positions count batches."""
-    compared = group.mesh.is_multi_process
+    stream = streams.Stream(iterable)
 
-    def cut(leaves: list[np.ndarray], tree: Any) -> tuple[Step, Any]:
+    def cut(batch: streams.Batch) -> Any:
+        leaves = batch.leaves
         bounds = steps.bounds(rows := len(leaves[0]), group.size)
         own = {
             r: [x[bounds[r] : bounds[r + 1]].copy() for x in leaves] for r in group.local_replicas
         }
-        step = Step(steps.place_rows(group, rows, leaves, Local(own, tree)), 1)
-        return step, compared and steps.checksum(leaves)
+        return steps.place_rows(group, rows, leaves, Local(own, batch.tree))
 
-    def checked(channel: Channel, read: Iterator[tuple[Step, Any]], start: int) -> Iterator[Step]:
-        for number, (own, sums) in enumerate(steps.in_step(channel, read, lambda x: x[1]), start):
+    def compared(channel: Channel, batches: Iterator[streams.Batch], start: int) -> Iterator[Step]:
+        marks = steps.Marks(None)
+        made = ((cut(b), (steps.checksum(b.leaves), marks.news(b.mark))) for b in batches)
+        for number, (own, told) in enumerate(steps.in_step(channel, made, lambda x: x[1]), start):
+            sums = [each and each[0] for each in told]
             for worker, other in enumerate(sums):
                 if other != sums[0]:
                     raise ValueError(_different(number, worker, sums[0], other))
             assert own is not None
-            yield own[0]
+            yield Step(own[0], 1, marks.update([news for _, news in told]))
 
-    def read(channel: Channel, _: int, start: int) -> Iterator[Step]:
-        made = itertools.starmap(cut, itertools.islice(_nonempty(iter(iterable)), start, None))
-        return checked(channel, made, start) if compared else (step for step, _ in made)
+    def read(channel: Channel, start: Place) -> Iterator[Step]:
+        batches = _batches(stream, job, channel, start, 1)
+        if group.mesh.is_multi_process:
+            yield from compared(channel, batches, start.position)
+        else:
+            yield from (Step(cut(batch), 1, [batch.mark]) for batch in batches)
+        yield _end(stream, channel)
 
-    return Source(read, {"reads": "global batches"}, one_pass=isinstance(iterable, Iterator))
+    return Source(read, {"reads": "global batches"}, stream=stream, worker=job.worker_id)
 
 
-def replica_batches(group: Group, iterable: Iterable[Any]) -> Source:
+def replica_batches(group: Group, job: Job, iterable: Iterable[Any]) -> Source:
     """Each worker reads its own batches, one for each of its replicas. Positions count steps."""
-    replicas = sorted(set(group.local_replicas))
+    stream, replicas = streams.Stream(iterable), sorted(set(group.local_replicas))
 
-    def dealt(batches: Iterator[tuple[list[np.ndarray], Any]]) -> Iterator[tuple[Local, int]]:
-        copies = (([x.copy() for x in leaves], tree) for leaves, tree in batches)
+    def dealt(batches: Iterator[streams.Batch]) -> Iterator[tuple[Local, int]]:
+        copies = (batch._replace(leaves=[x.copy() for x in batch.leaves]) for batch in batches)
         while taken := list(itertools.islice(copies, len(replicas))):
-            if len(trees := {tree for _, tree in taken}) > 1:
+            if len(trees := {batch.tree for batch in taken}) > 1:
                 raise ValueError(f"The batches must have one structure, got {list(trees)}.")
-            own = dict(zip(replicas, (leaves for leaves, _ in taken), strict=False))
-            yield Local(own, trees.pop()), 1
+            own = dict(zip(replicas, (batch.leaves for batch in taken), strict=False))
+            yield Local(own, trees.pop(), taken[-1].mark), 1
 
-    def read(channel: Channel, _: int, start: int) -> Iterator[Step]:
-        remaining = itertools.islice(dealt(_nonempty(iter(iterable))), start, None)
-        return steps.place_unknown(group, channel, remaining)
+    def read(channel: Channel, start: Place) -> Iterator[Step]:
+        remaining = dealt(_batches(stream, job, channel, start, len(replicas)))
+        marks = steps.Marks(start.marks if start.position else None)
+        yield from steps.place_unknown(group, channel, remaining, marks)
+        yield _end(stream, channel)
 
     settings = {"reads": f"a stream for each worker, with the replicas {group.replicas_by_worker}"}
-    return Source(read, settings, one_pass=isinstance(iterable, Iterator))
+    return Source(read, settings, stream=stream, worker=job.worker_id)
 
 
-def _nonempty(batches: Iterator[Any]) -> Iterator[tuple[list[np.ndarray], Any]]:
-    return (batch for batch in map(host_batch.convert, batches) if len(batch[0][0]))
+def _batches(
+    stream: streams.Stream, job: Job, channel: Channel, start: Place, per_step: int
+) -> Iterator[streams.Batch]:
+    mark = _own(start.marks, job.worker_id) if start.position else None
+    return stream.read(mark, start.position * per_step, lambda: channel.state.closed)
+
+
+def _end(stream: streams.Stream, channel: Channel) -> Step:
+    own = json.dumps(stream.state_between_epochs()).encode()
+    states = [json.loads(part) for part in channel.exchange(own)]
+    return Step(None, 0, states if any(states) else None)
+
+
+def _own(marks: list[Any] | None, worker: int) -> Any:
+    """A worker that the saved job did not have reads what all of those did."""
+    return marks[worker % len(marks)] if marks else None
 
 
 def _different(number: int, worker: int, first: Any, other: Any) -> str:

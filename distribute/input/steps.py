@@ -31,11 +31,31 @@ class Local:
 
     leaves: dict[int, list[np.ndarray]]
     tree: Any
+    mark: dict[str, Any] | None = None
 
 
 class Step(NamedTuple):
-    batch: Any  # A tree of per-replica values.
+    batch: Any  # A tree of per-replica values, or None at the end.
     advance: int  # How far it moves the position in the epoch.
+    marks: list[Any] | None = None  # What each worker needs in order to go on from there.
+
+
+class Marks:
+    """Every worker's mark. Only what has changed is sent, since a source's state may be large."""
+
+    def __init__(self, start: list[Any] | None) -> None:
+        self._sent: dict[str, Any] = {}
+        self._all = dict(enumerate(start or ()))
+
+    def news(self, mark: dict[str, Any] | None) -> dict[str, Any] | None:
+        if mark is None:
+            return None
+        sent, self._sent = self._sent, mark
+        return {key: value for key, value in mark.items() if value is not sent.get(key)}
+
+    def update(self, news: Sequence[dict[str, Any] | None]) -> list[Any]:
+        self._all = {i: self._all.get(i, {}) | (each or {}) for i, each in enumerate(news)}
+        return list(self._all.values())
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,7 +93,7 @@ def checksum(leaves: Sequence[np.ndarray]) -> list[Any]:
 
 
 def place_unknown(
-    group: Group, channel: Channel, steps: Iterator[tuple[Local, int]]
+    group: Group, channel: Channel, steps: Iterator[tuple[Local, int]], marks: Marks | None = None
 ) -> Iterator[Step]:
     """Places steps whose shapes the other workers cannot know, until all have run out."""
     shared = len(set(group.replicas_by_worker)) < len(group.replicas_by_worker)
@@ -84,7 +104,8 @@ def place_unknown(
             [r, [[str(x.dtype), x.shape] for x in leaves], shared and checksum(leaves)]
             for r, leaves in local.leaves.items()
         ]
-        return {"tree": _skeleton(local.tree), "replicas": replicas} if replicas else None
+        mark = marks and marks.news(local.mark)
+        return replicas and {"tree": _skeleton(local.tree), "replicas": replicas, "mark": mark}
 
     known = {}  # Trees by their skeletons, for the steps in which this worker has no rows.
     for step, descriptions in in_step(channel, steps, describe):
@@ -101,7 +122,8 @@ def place_unknown(
             shapes = [types[r][i][1] if r in types else None for r in range(group.size)]
             own = {replica: leaves[i] for replica, leaves in local.leaves.items()}
             placed.append(values.from_host(group, pieces_lib.of(shapes, is_batch=True), dtype, own))
-        yield Step(known[key].unflatten(placed), advance)
+        after = marks and marks.update([each["mark"] if each else None for each in descriptions])
+        yield Step(known[key].unflatten(placed), advance, after)
 
 
 def _agreed_types(descriptions: list[Any]) -> dict[int, Any]:

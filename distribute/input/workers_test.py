@@ -120,6 +120,23 @@ class WorkersTest(testing.TestCase):
             np.concatenate([self.strategy.gather(b, 0) for b in batches]), range(13)
         )
 
+    @parameterized.parameters(1, 2, 4)
+    def test_streams_resume_or_are_refused(self, steps):
+        def make(sign=1):
+            count = (5 if self.worker else 2) * testing.backend().devices
+            own = [[sign * (self.worker * 100 + i + 1)] for i in range(count)]
+            return self.strategy.distribute_datasets_from_function(lambda _: own)
+
+        before, after, other, seen = make(), make(), make(-1), []
+        for batch in before:
+            seen.append(self.strategy.gather(batch, 0).tolist())
+            if len(seen) == steps:
+                state = before.get_state()
+        after.set_state(self.strategy.broadcast(state))
+        self.assertEqual([self.strategy.gather(b, 0).tolist() for b in after], seen[steps:])
+        other.set_state(state)
+        self.assertRaisesRegex(ValueError, "other values", list, other)
+
     def test_workers_that_read_different_data_are_told(self):
         own_order = np.random.RandomState(self.worker).permutation(8)
         for source, message in [

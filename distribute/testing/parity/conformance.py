@@ -198,7 +198,8 @@ class StrategyConformance(case.TestCase):
     def _saved_midway(self) -> tuple[Regression, Any]:
         """A run that was saved after its first step, and will finish that epoch when it goes on."""
         run = Regression(self.strategy, 6 * self.replicas, 2 * self.replicas)
-        run.step(next(iter(run.dataset)))
+        batches = iter(run.dataset)
+        run.step(next(batches))
         manager = CheckpointManager(self.shared_folder(), run.state())
         manager.save(1)
         manager.wait()

@@ -1,0 +1,156 @@
+"""Resuming iterables, with and without a state of their own."""
+
+import json
+
+import datasets
+import grain
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+from distribute import testing
+from distribute.strategies.mirrored import MirroredStrategy
+
+
+class Shuffled:
+    def __init__(self, batch_size=2, rows=12):
+        self.random, self.batch_size, self.rows = np.random.default_rng(0), batch_size, rows
+
+    def __iter__(self):
+        return iter(self.random.permutation(self.rows).reshape(-1, self.batch_size))
+
+
+class KnowsItsGenerator(Shuffled):
+    def state_dict(self):
+        return self.random.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.random.bit_generator.state = state
+
+
+class KnowsItsPlace:
+    def __init__(self):
+        self.epoch, self.at, self.reads = 0, 0, 0
+
+    def __iter__(self):
+        order = np.random.default_rng(self.epoch).permutation(12).reshape(-1, 2)
+        while self.at < len(order):
+            self.at, self.reads = self.at + 1, self.reads + 1
+            yield order[self.at - 1]
+        self.epoch, self.at = self.epoch + 1, 0
+
+    def get_state(self):
+        return np.array([self.epoch, self.at]), b"\xff"
+
+    def set_state(self, state):
+        self.epoch, self.at = state[0]
+
+
+def from_grain():
+    return grain.MapDataset.range(12).shuffle(seed=0).batch(2).to_iter_dataset()
+
+
+def grain_loader():
+    sampler = grain.samplers.IndexSampler(12, shuffle=True, num_epochs=1, seed=0)
+    batch = grain.transforms.Batch(2)
+    return grain.DataLoader(data_source=range(12), sampler=sampler, operations=[batch])
+
+
+def streamed():
+    return datasets.Dataset.from_dict({"id": range(12)}).to_iterable_dataset(num_shards=2)
+
+
+def rows(batch):
+    return np.concatenate(jax.tree.leaves(batch)[0].values).tolist()
+
+
+def distributed(source):
+    return MirroredStrategy(jax.devices()[:1]).experimental_distribute_dataset(source)
+
+
+def saved_at(data, step):
+    for taken, _ in enumerate(data, 1):
+        if taken == step:
+            return data.get_state()
+
+
+class StreamsTest(testing.TestCase):
+    @parameterized.named_parameters(
+        ("generator", KnowsItsGenerator),
+        ("place", KnowsItsPlace),
+        ("grain", from_grain),
+        ("grain_loader", grain_loader),
+        ("hugging_face", lambda: streamed().batch(2)),
+        ("shuffle_buffer", lambda: streamed().shuffle(seed=0, buffer_size=4).batch(2)),
+    )
+    def test_resuming_from_every_save(self, make):
+        def train(data, log, saves):
+            for _ in range(data.epoch, 3):
+                for batch in data:
+                    log.append(rows(batch))
+                    saves.append((len(log), json.dumps(data.get_state())))
+                saves.append((len(log), json.dumps(data.get_state())))
+            return log
+
+        saves = []
+        log = train(distributed(make()), [], saves)
+        self.assertCountEqual(np.ravel(log), list(range(12)) * 3)
+        for done, state in saves[:14]:
+            resumed = distributed(make())
+            resumed.set_state(json.loads(state))
+            self.assertEqual(train(resumed, log[:done], []), log, state)
+
+    def test_a_state_spares_reading_the_epoch_again(self):
+        state, source = saved_at(distributed(KnowsItsPlace()), 5), KnowsItsPlace()
+        resumed = distributed(source)
+        resumed.set_state(state)
+        self.assertEqual((len(list(resumed)), source.reads), (1, 2))
+
+    def test_an_iterator_with_a_state_moves_back(self):
+        data = distributed(iter(from_grain()))
+        state = saved_at(data, 2)
+        rest = [rows(batch) for batch in data]
+        data.set_state(state)
+        self.assertEqual([rows(batch) for batch in data], rest)
+        self.assertLen(rest, 4)
+
+    @parameterized.parameters(
+        (Shuffled(), "other values, as after a new shuffle"),
+        (Shuffled(4), "hold 12 rows and not 6, as with another batch size"),
+        (Shuffled(rows=4), "has only 2"),
+    )
+    def test_other_batches_are_refused(self, source, message):
+        data, resumed = distributed(Shuffled()), distributed(source)
+        list(data)
+        resumed.set_state(saved_at(data, 3))
+        with self.assertRaisesRegex(ValueError, message):
+            next(iter(resumed))
+
+    def test_a_generator_that_has_begun_is_checked_too(self):
+        state = saved_at(distributed([i] for i in range(4)), 3)
+        same, other = distributed([i] for i in range(4)), distributed([-i] for i in range(4))
+        next(iter(same)), next(iter(other))
+        same.set_state(state)
+        self.assertEqual([rows(batch) for batch in same], [[3]])
+        self.assertRaisesRegex(ValueError, "other values", other.set_state, state)
+
+    def test_the_order_may_be_set_after_the_restore(self):
+        source = Shuffled()
+        data, resumed = distributed(Shuffled()), distributed(source)
+        list(data)
+        resumed.set_state(saved_at(data, 3))
+        iter(source)
+        self.assertLen(list(resumed), 3)
+
+    def test_labels_vouch_for_augmented_rows_only_if_they_tell_rows_apart(self):
+        def resumed(labels):
+            first, second = (
+                distributed([(np.random.default_rng(seed).random(16), y) for y in labels])
+                for seed in range(2)
+            )
+            second.set_state(saved_at(first, 3))
+            return list(second)
+
+        self.assertLen(resumed(np.random.default_rng(0).integers(10, size=(4, 16))), 1)
+        for labels in np.ones(64), np.arange(64) % 2:
+            self.assertRaisesRegex(ValueError, "other values", resumed, labels.reshape(4, 16))
