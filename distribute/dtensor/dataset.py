@@ -65,7 +65,8 @@ class DTensorDataset:
             yield tree.unflatten(map(arrays.relayout, leaves, self._layouts))
 
     def _batches(self) -> Iterator[tuple[list[np.ndarray], Any]]:
-        source = iter(self._dataset)
+        table = host_batch.is_table(self._dataset)
+        source = iter(np.asarray(self._dataset) if table else self._dataset)
         if not self._batched:
             while examples := list(itertools.islice(source, self._size)):
                 yield host_batch.convert(host_batch.stack(examples))

@@ -21,6 +21,20 @@ def is_column(node: Any) -> bool:
     )
 
 
+def is_table(source: Any) -> bool:
+    """Whether it is a table or a column of pandas or Arrow, which do not index or yield rows."""
+    marks = "iloc", "__arrow_c_stream__", "__arrow_c_array__"
+    return hasattr(source, "__array__") and any(hasattr(type(source), mark) for mark in marks)
+
+
+def as_rows(source: Any) -> Any:
+    """Something whose items are the rows of `source`."""
+    # Indexing a device array takes a round trip for each row.
+    if is_table(source) or hasattr(source, "__dlpack__") or isinstance(source, range):
+        return np.asanyarray(source)
+    return source
+
+
 def flatten(batch: Any) -> tuple[list[str], list[Any], Any]:
     """The name of each leaf, the leaves, and the tree."""
     pairs, tree = jax.tree.flatten_with_path(batch, is_leaf=is_column)
@@ -37,12 +51,23 @@ def convert(batch: Any) -> tuple[list[np.ndarray], Any]:
 
 def as_numbers(name: str, leaf: Any) -> np.ndarray:
     try:
+        if type(leaf) is not np.ndarray and is_table(leaf):
+            leaf = np.asarray(leaf)
+        if type(leaf) is np.ndarray and leaf.dtype.hasobject:
+            leaf = _nested(leaf)
         return placement.as_numpy(leaf)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} is not a rectangular array of numbers: {error} Pad its rows to one length, "
             "or drop or encode it. If it holds several columns, make it a dict or a tuple."
         ) from None
+
+
+def _nested(node: Any) -> Any:
+    """A table holds a column of vectors, or columns of several types, as objects."""
+    if isinstance(node, np.ndarray) and node.dtype.hasobject:
+        return [_nested(child) for child in node] if node.ndim else node.item()
+    return node
 
 
 def count_rows(names: Sequence[str], leaves: Sequence[Any]) -> int:

@@ -28,6 +28,7 @@ py_library(
         ":position",
         ":sources",
         "//distribute/dtensor:agreement",
+        "//distribute/dtensor:host_batch",
         "//third_party/py/jax",
         "//third_party/py/numpy",
         "//xla_py/cluster:job",
@@ -56,10 +57,24 @@ py_library(
 )
 
 py_library(
+    name = "samples",
+    srcs = ["samples.py"],
+    deps = [
+        ":batches",
+        "//distribute/dtensor:agreement",
+        "//distribute/dtensor:host_batch",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/cluster:job",
+    ],
+)
+
+py_library(
     name = "sources",
     srcs = ["sources.py"],
     deps = [
         ":batches",
+        ":samples",
         ":steps",
         ":streams",
         "//third_party/py/numpy",
@@ -90,6 +105,21 @@ py_library(
         ":own_state",
         "//distribute/dtensor:host_batch",
         "//third_party/py/numpy",
+    ],
+)
+
+cpu_test(
+    name = "batches_test",
+    deps = [
+        ":batches",
+        "//distribute/strategies:mirrored",
+        "//distribute/testing",
+        "//third_party/py/absl_py",
+        "//third_party/py/datasets",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//third_party/py/pandas",
+        "//third_party/py/pyarrow",
     ],
 )
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from distribute.dtensor import agreement
+from distribute.dtensor import agreement, host_batch
 from distribute.input import callers, sources
 from distribute.input.batches import Batches
 from distribute.input.position import GeneratorPosition, Pass, Position
@@ -90,7 +90,10 @@ class DistributedDataset:
 
     def get_state(self) -> dict[str, Any]:
         """The position after the last batch taken, as JSON data. Prefetching does not count."""
-        return self._position.get_state() | {"of": self._source.settings}
+        state = self._position.get_state()
+        if state["position"] and self._source.sampler:
+            state["marks"] = [self._source.sampler.identity(state["pass"])]
+        return state | {"of": self._source.settings}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if state["position"] and state["of"] != self._source.settings:
@@ -105,7 +108,9 @@ class DistributedDataset:
 def _begin(job: Job, source: sources.Source, start: sources.Place) -> Pass:
     if job.num_workers > 1:
         own = source.agreement() | {"epoch and position": [start.number, start.position]}
-        chief, *others = agreement.exchange(job, "the start of an epoch", own)
+        rows = source.sampler and source.sampler.summary()
+        replies = agreement.exchange(job, "the start of an epoch", [own, rows])
+        chief, *others = (settings for settings, _ in replies)
         for (worker, other), key in itertools.product(enumerate(others, 1), chief):
             if other.get(key) != chief[key]:
                 raise ValueError(
@@ -113,6 +118,8 @@ def _begin(job: Job, source: sources.Source, start: sources.Place) -> Pass:
                     f"their {key}: {chief[key]} and {other.get(key)}. Give them the same data, "
                     "and the same seed for any shuffle or split of it."
                 )
+        if source.sampler:
+            source.sampler.require_same_rows([rows for _, rows in replies])
     return Pass(job, source, start)
 
 
@@ -186,7 +193,7 @@ class DistributedIterator:
 
 def of_global_batches(group: Group, job: Job, dataset: Iterable[Any]) -> DistributedDataset:
     if isinstance(dataset, Batches):
-        return DistributedDataset(job, sources.indexed(group, dataset))
+        return DistributedDataset(job, sources.indexed(group, job, dataset))
     return DistributedDataset(job, sources.global_batches(group, job, _checked(dataset)))
 
 
@@ -197,14 +204,13 @@ def of_replica_batches(
     pipelines = sorted(set(group.replicas_by_worker))
     own = pipelines.index(tuple(sorted(set(group.local_replicas))))
     iterable = _checked(dataset_fn(InputContext(len(pipelines), own, group.size)))
-    return DistributedDataset(job, sources.replica_batches(group, job, iterable))
+    return DistributedDataset(job, sources.replica_batches(group, job, iterable, own))
 
 
 def _checked(dataset: Any) -> Iterable[Any]:
     iterable = isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")
-    if not iterable or isinstance(
-        dataset, Mapping | str | np.ndarray | jax.Array | DistributedDataset
-    ):
+    whole = isinstance(dataset, Mapping | str | np.ndarray | jax.Array | DistributedDataset)
+    if not iterable or whole or host_batch.is_table(dataset):
         raise TypeError(
             f"Expected an iterable of batches, got a {type(dataset).__name__}. To cut arrays into "
             "batches, pass distribute.Batches(arrays, global_batch_size)."

@@ -1,5 +1,6 @@
 """A program that is resumed from any of its saves must do what the unbroken one did."""
 
+import collections
 import gc
 import itertools
 import json
@@ -204,6 +205,17 @@ class PositionTest(testing.TestCase):
         for _ in itertools.islice(data, 2):
             with self.assertRaisesRegex(ValueError, "skipped or repeated"):
                 other.set_state(data.get_state())
+
+    @parameterized.parameters(np.asarray, list, collections.deque)
+    def test_a_source_in_another_order_is_refused(self, kind):
+        def make(order, scale=1):
+            return self.distributed(Batches((kind(order), kind(order * scale)), 3))
+
+        data, scaled, other = make(np.arange(9)), make(np.arange(9), 2), make(np.arange(9)[::-1])
+        for _ in itertools.islice(data, 2):
+            scaled.set_state(data.get_state()), other.set_state(data.get_state())
+        self.assertEqual([rows(ids) for ids, _ in scaled], [[6, 7, 8]])
+        self.assertRaisesRegex(ValueError, "in another order", iter, other)
 
     @parameterized.parameters("whole", "left", "failed")
     def test_a_loop_keeps_nothing_of_its_callers(self, how):

@@ -1,6 +1,7 @@
 """The three kinds of input, each as a way to read an epoch's steps from some position."""
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distribute.input import steps, streams
+from distribute.input import samples, steps, streams
 from distribute.input.batches import Batches
 from distribute.input.steps import Local, Step
 from xla_py.cluster.job import Job
@@ -21,7 +22,8 @@ class Place(NamedTuple):
     Attributes:
       number: of the pass, which seeds its order.
       position: in the pass.
-      marks: for an iterable, each worker's mark, or between epochs its source's own state.
+      marks: what shows that the data is the same. For an iterable it is each worker's mark, or
+        between epochs its source's own state.
     """
 
     number: int
@@ -38,6 +40,7 @@ class Source:
       agreement: what must be equal on all workers.
       length: the steps in an epoch, if that is known.
       instant: reading takes less time than handing over to another thread would.
+      sampler: compares the rows of a source that is indexed.
       stream: the iterable that it reads, if any, and `worker` this worker's index among the marks.
     """
 
@@ -46,6 +49,7 @@ class Source:
     agreement: Callable[[], dict[str, Any]] = dict
     length: int | None = None
     instant: bool = False
+    sampler: samples.Sampler | None = None
     stream: streams.Stream | None = None
     worker: int = 0
 
@@ -67,32 +71,54 @@ class Source:
             self.stream.load(_own(states, self.worker))
 
 
-def indexed(group: Group, batches: Batches) -> Source:
+def indexed(group: Group, job: Job, batches: Batches) -> Source:
     """Positions count rows, so they hold for any batch size and any number of workers."""
-    replicas = sorted(set(group.local_replicas))
+    replicas, sampler = sorted(set(group.local_replicas)), samples.Sampler(job, batches)
 
-    def read_own(rows: np.ndarray) -> tuple[Local, list[np.ndarray]]:
+    def own_rows(rows: np.ndarray) -> dict[int, slice]:
         bounds = steps.bounds(len(rows), group.size)
-        own = {r: rows[bounds[r] : bounds[r + 1]] for r in replicas if bounds[r] < len(rows)}
+        return {r: slice(bounds[r], bounds[r + 1]) for r in replicas if bounds[r] < len(rows)}
+
+    def read_own(rows: np.ndarray, epoch: int) -> tuple[Local, list[np.ndarray]]:
+        own = {r: rows[part] for r, part in own_rows(rows).items()}
         if not own and not batches.is_regular:
             return Local({}, None), []
-        leaves, tree = batches.read(np.concatenate([rows[:0], *own.values()]))
+        leaves, tree = batches.read(np.concatenate([rows[:0], *own.values()]), epoch)
         cuts = itertools.pairwise(itertools.accumulate(map(len, own.values()), initial=0))
         pieces = {r: [x[a:b] for x in leaves] for r, (a, b) in zip(own, cuts, strict=True)}
         return Local(pieces, tree), leaves
 
+    def read_all(rows: np.ndarray, epoch: int) -> tuple[Local, list[np.ndarray]]:
+        leaves, tree = batches.read(rows, epoch)
+        return Local({r: [x[part] for x in leaves] for r, part in own_rows(rows).items()}, tree), []
+
     def regular(rows: np.ndarray) -> Step:
-        local, like = read_own(rows)
+        local, like = read_own(rows, 0)
         return Step(steps.place_rows(group, len(rows), like, local), len(rows))
 
+    @functools.cache
+    def choose_reader() -> Callable[[np.ndarray, int], tuple[Local, list[np.ndarray]]]:
+        # Workers that draw the same numbers would augment their rows alike.
+        possible = job.num_workers > 1 and batches.may_have_own_generator and len(batches)
+        return read_all if possible and sampler.draw_alike() else read_own
+
     def read(channel: Channel, start: Place) -> Iterator[Step]:
+        if start.position and start.marks:
+            sampler.require_identity(start.marks[0])
         order = batches.rows(start.number, start.position)
         if batches.is_regular:
             return map(regular, order)
-        return steps.place_unknown(group, channel, ((read_own(r)[0], len(r)) for r in order))
+        reader = choose_reader()
+        made = ((reader(rows, start.number)[0], len(rows)) for rows in order)
+        return steps.place_unknown(group, channel, made)
 
     return Source(
-        read, batches.settings(), batches.agreement, len(batches), instant=batches.is_in_memory
+        read,
+        batches.settings(),
+        batches.agreement,
+        len(batches),
+        instant=batches.is_in_memory,
+        sampler=sampler,
     )
 
 
@@ -130,7 +156,7 @@ def global_batches(group: Group, job: Job, iterable: Iterable[Any]) -> Source:
     return Source(read, {"reads": "global batches"}, stream=stream, worker=job.worker_id)
 
 
-def replica_batches(group: Group, job: Job, iterable: Iterable[Any]) -> Source:
+def replica_batches(group: Group, job: Job, iterable: Iterable[Any], pipeline: int) -> Source:
     """Each worker reads its own batches, one for each of its replicas. Positions count steps."""
     stream, replicas = streams.Stream(iterable), sorted(set(group.local_replicas))
 
@@ -143,7 +169,10 @@ def replica_batches(group: Group, job: Job, iterable: Iterable[Any]) -> Source:
             yield Local(own, trees.pop(), taken[-1].mark), 1
 
     def read(channel: Channel, start: Place) -> Iterator[Step]:
-        remaining = dealt(_batches(stream, job, channel, start, len(replicas)))
+        own = stream
+        if isinstance(iterable, Batches):  # Its own count of epochs is not in a checkpoint.
+            own = streams.Stream(iterable.epoch(start.number, pipeline))
+        remaining = dealt(_batches(own, job, channel, start, len(replicas)))
         marks = steps.Marks(start.marks if start.position else None)
         yield from steps.place_unknown(group, channel, remaining, marks)
         yield _end(stream, channel)

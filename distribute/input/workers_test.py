@@ -45,6 +45,17 @@ class Logged:
         return i
 
 
+class Augmented:
+    def __init__(self, order, seed, labelled=True):
+        self.order, self.random, self.labelled = order, np.random.default_rng(seed), labelled
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, i):
+        return self.order[i] + self.random.random(), self.order[i] * self.labelled
+
+
 class WorkersTest(testing.TestCase):
     def setUp(self):
         super().setUp()
@@ -115,7 +126,8 @@ class WorkersTest(testing.TestCase):
         batches = list(dataset)
         if self.strategy.is_chief:
             self.assertEqual(dataset.element_spec.shape, (None,))
-        self.assertEqual(source.read, [[0, 1, 4, 5, 8, 9, 12], [2, 3, 6, 7, 10, 11]][self.worker])
+        own = [[0, 1, 4, 5, 8, 9, 12], [2, 3, 6, 7, 10, 11]][self.worker]
+        self.assertEqual(source.read, [*range(13), *own])  # After the rows that are compared.
         self.assertAllEqual(
             np.concatenate([self.strategy.gather(b, 0) for b in batches]), range(13)
         )
@@ -137,12 +149,58 @@ class WorkersTest(testing.TestCase):
         other.set_state(state)
         self.assertRaisesRegex(ValueError, "other values", list, other)
 
+    def test_batches_as_streams_resume_in_their_order_and_augment_apart(self):
+        def draw(_, generators):
+            return [generator.random() for generator in generators]
+
+        def make():
+            batches = Batches(np.zeros(12), 2, shuffle=True, transform=draw)
+            return self.strategy.distribute_datasets_from_function(lambda _: batches)
+
+        before, after, seen = make(), make(), []
+        list(before)
+        for batch in before:
+            seen.append(self.strategy.gather(batch, 0).tolist())
+            if len(seen) == 1:
+                after.set_state(before.get_state())
+        self.assertEqual([self.strategy.gather(b, 0).tolist() for b in after], seen[1:])
+        self.assertLen(set(np.concatenate(seen)), 24)
+
+    def gathered(self, batches):
+        dataset = self.strategy.experimental_distribute_dataset(batches)
+        return [self.strategy.gather(batch, 0) for batch in dataset]
+
+    def test_a_source_may_augment_at_random(self):
+        ((x, y),) = self.gathered(Batches(Augmented(range(8), self.worker), 8))
+        self.assertAllEqual((np.floor(x), y), (np.arange(8), np.arange(8)))
+
+    def test_a_transform_draws_for_each_row_what_it_does_on_one_worker(self):
+        def make():
+            return Batches(np.zeros(7), 4, transform=lambda _, rngs: [r.random() for r in rngs])
+
+        self.assertAllEqual(self.gathered(make()), list(make()))
+
+    def test_workers_with_one_seed_do_not_augment_alike(self):
+        for seed, rows in (0, 8), (self.worker, 4):
+            random, sizes = np.random.default_rng(seed), []
+
+            def noisy(x, random=random, sizes=sizes):
+                sizes.append(len(x))
+                return x + random.random(len(x))
+
+            values = np.concatenate(self.gathered(Batches(np.zeros(16), 8, transform=noisy)))
+            self.assertEqual((len(set(values.tolist())), sizes[-1]), (16, rows))
+
     def test_workers_that_read_different_data_are_told(self):
         own_order = np.random.RandomState(self.worker).permutation(8)
+        subset = Augmented(own_order, self.worker, labelled=False)
+        subset.indices = own_order
         for source, message in [
             (list(own_order.reshape(2, 4)), "at batch 0 their values differ.*same seed"),
             ([[1, 2]] * (2 + self.worker), "at batch 2 worker 0 has run out"),
             (Batches(own_order, 4), "differ in their checksum"),
+            (Batches(Augmented(own_order, self.worker), 4), r"sampled rows of source\[1\]"),
+            (Batches(subset, 4), "sampled rows of source.indices"),
             (Batches(range(8), 4, shuffle=True, seed=self.worker), "differ in their seed: 0 and 1"),
         ]:
             with self.assertRaisesRegex(ValueError, message):
