@@ -57,6 +57,10 @@ class FaultsTest(parameterized.TestCase):
             self.assertRegex(sides[0], first)
             self.assertRegex(sides[1], second)
 
+    def test_a_difference_in_the_last_step_fails_the_job(self):
+        sides = r"worker 0: .* float32\[\] 1.0\n  worker 2: .* float32\[\] 2.0"
+        self.assertEnded(self.jobs.run("differ_and_finish", 2, workers=3), sides)
+
     @parameterized.parameters("sleep", "sleep_in_input")
     def test_a_stuck_worker_shows_its_stack(self, scenario):
         outcomes = self.jobs.run(scenario)

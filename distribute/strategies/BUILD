@@ -176,8 +176,10 @@ dtensor_test(
         "//distribute/cluster:dtensor_env",
         "//distribute/dtensor",
         "//distribute/testing",
+        "//third_party/py/absl_py",
         "//third_party/py/jax",
         "//third_party/py/numpy",
+        "//third_party/py/optax",
     ],
 )
 

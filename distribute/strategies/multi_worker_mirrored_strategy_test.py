@@ -1,8 +1,11 @@
 import collections
+import contextlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from absl.testing import parameterized
 
 import distribute
 from distribute import dtensor, testing
@@ -111,12 +114,109 @@ class MultiWorkerMirroredStrategyTest(contract.Contract):
             self.assertEqual(accuracy.result(), 0.75)
         self.assertEqual(accuracy.result(), 0.75)
 
-    def test_different_hyperparameters_are_caught(self):
+    @contextlib.contextmanager
+    def assertDisagree(self, first, second):
+        with self.assertRaisesRegex(RuntimeError, f"worker 0: .*{first}\n  worker 1: .*{second}"):
+            yield
+            self.strategy.barrier()
+
+    def variables(self, value):
         with self.strategy.scope():
-            v = distribute.Variable(0.0, name="w")
-        with self.assertRaisesRegex(RuntimeError, "'w' has become 1 on worker 0 but 2 on worker 1"):
-            for _ in range(300):
-                self.strategy.run(lambda: v.assign(1.0 + self.worker))
+            return distribute.variables(value)
+
+    def test_a_new_program_that_differs_is_refused_before_it_runs(self):
+        tree = self.variables([0.0] * 7)
+        with self.assertDisagree("constant 1.0", "constant 2.0"):
+            self.strategy.run(lambda: [v.assign(1.0 + self.worker).value() for v in tree])
+        self.assertEqual(float(tree[0]), 0)
+
+    @parameterized.parameters(
+        (distribute.MultiWorkerMirroredStrategy, (256, 256)),
+        (distribute.FullyShardedStrategy, (8, 8)),
+    )
+    def test_rates_that_differ_in_an_update_of_blocks(self, kind, shape):
+        self.strategy = kind()
+        with self.strategy.scope():
+            weights = distribute.variables(np.zeros(shape))
+            optimizer = distribute.Optimizer(optax.sgd(0.25 + self.worker), weights)
+        ones = self.per_replica(lambda _: np.ones(shape, np.float32))
+        with self.assertDisagree("-0.25", "-1.25"):
+            distribute.function(lambda g: self.strategy.run(optimizer.apply_gradients, (g,)))(ones)
+
+    @parameterized.parameters("python", "numpy", "large", "jax", "replicated", "key")
+    def test_an_argument_that_differs_in_one_call(self, kind):
+        total = self.variables(0.0)
+        make = {
+            "python": float,
+            "numpy": np.float32,
+            "large": lambda n: np.arange(5000) == 2000 + n,
+            "jax": jnp.float32,
+            "replicated": lambda n: total.value() * 0 + n,
+            "key": jax.random.key,
+        }[kind]
+
+        @distribute.function
+        def step(x):
+            total.assign_add(jax.random.normal(x) if kind == "key" else jnp.sum(x))
+
+        for _ in range(5):
+            step(make(1))
+        self.strategy.barrier()
+        with self.assertDisagree("step is given the .*", "step is given the .*"):
+            for n in 1, 1 + self.worker, 1:
+                step(make(n))
+
+    def test_a_difference_is_found_before_a_save(self):
+        total = self.variables(0.0)
+        step = distribute.function(lambda x: total.assign_add(x).value())
+        with distribute.CheckpointManager(self.shared_folder(), {"total": total}) as manager:
+            with self.assertRaisesRegex(RuntimeError, r"(?s)float32.. 0.5\n.*float32.. 1.5\n"):
+                step(0.5), step(0.5 + self.worker)
+                manager.save(1)
+            self.assertEmpty(manager.steps())
+
+    def test_one_program_on_different_variables(self):
+        pair = self.variables([0.0, 0.0])
+        with self.assertDisagree("uses the variables .*", "uses the variables .*"):
+            self.strategy.run(lambda: pair[self.worker].assign(3.0).value())
+
+    def test_a_global_result_that_differs(self):
+        ones = self.per_replica(lambda _: 1.0)
+        scaled = distribute.function(lambda x, rate: rate * self.strategy.reduce("SUM", x, None))
+        with self.assertDisagree("0.0", "1.0"):
+            scaled(ones, float(self.worker))
+
+    @parameterized.parameters(0, 1)
+    def test_workers_may_print_log_and_draw_noise_as_they_like(self, extra_rows):
+        strategy, printed = self.strategy, []
+        if strategy.is_chief:
+            with distribute.OneDeviceStrategy(jax.local_devices()[0]).scope():
+                distribute.Variable(0.0)
+        with strategy.scope():
+            watched, weight = distribute.Variable(5.0), distribute.Variable(1.0)
+
+        def replica_step(x, key, seconds):
+            kept = x * jax.random.bernoulli(key, 1.0, x.shape)
+            spread = jnp.sin(x).max() * seconds
+            total = distribute.get_replica_context().all_reduce("SUM", kept.sum())
+            if strategy.is_chief:
+                jax.debug.callback(lambda *v: printed.append(v), spread, total, watched.value())
+            weight.assign_add(total)
+
+        @distribute.function
+        def step(x, key, seconds):
+            strategy.run(replica_step, (x, key, seconds))
+            return self.worker + seconds
+
+        rows = self.per_replica(lambda i: np.ones(2 + extra_rows * (i == 0), np.float32))
+        self.assertEqual(
+            step(rows, jax.random.key(self.worker), 2.0 * self.worker), 3 * self.worker
+        )
+        own = strategy.run(lambda x: x.sum() * 0 + self.worker, (rows,))
+        self.assertEqual(strategy.reduce("SUM", own, None), self.devices)
+        strategy.barrier()
+        self.assertEqual(float(weight), 1 + 4 * self.devices + extra_rows)
+        self.assertLen(printed, self.devices * strategy.is_chief)
 
     def test_dtensors_span_the_workers(self):
         mesh = dtensor.create_distributed_mesh({"x": 2, "y": self.devices})

@@ -31,10 +31,20 @@ py_library(
     srcs = ["job.py"],
     deps = [
         ":diagnosis",
+        ":ledger",
         ":progress",
         ":store",
         ":time_split",
         "//third_party/py/jax",
+    ],
+)
+
+py_library(
+    name = "ledger",
+    srcs = ["ledger.py"],
+    deps = [
+        ":diagnosis",
+        ":store",
     ],
 )
 

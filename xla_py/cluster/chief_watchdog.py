@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import operator
 import socket
 import time
 from typing import Any, NoReturn
@@ -9,6 +10,8 @@ from typing import Any, NoReturn
 from xla_py.cluster import diagnosis, time_split, watchdog
 from xla_py.cluster.progress import Status
 from xla_py.cluster.watchdog import Link, Message
+
+_stage = operator.attrgetter("exiting", "comparing")
 
 
 class ChiefWatchdog(watchdog.Watchdog):
@@ -105,7 +108,7 @@ class ChiefWatchdog(watchdog.Watchdog):
                 status, before = Status(**message), self._judge.statuses.get(worker)
                 self._judge.hear(worker, status)
                 # Start-up and exit do not wait for the next heartbeat.
-                if before is None or status.exiting != before.exiting:
+                if before is None or _stage(status) != _stage(before):
                     self._wake.set()
             self._gone.append(worker)
             self._wake.set()

@@ -30,7 +30,7 @@ def names(workers: Sequence[int]) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
-def both_sides(step: int, sides: dict[int, str]) -> str:
+def both_sides(step: int, sides: dict[int, str], advice: str = SAME_CALLS) -> str:
     """Shows two workers' descriptions, cut down to where they differ if they are long."""
     same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *sides.values())))
     start = max(0, same - 400)
@@ -38,7 +38,7 @@ def both_sides(step: int, sides: dict[int, str]) -> str:
     for worker, text in sorted(sides.items()):
         before, after = "..." * (start > 0), "..." * (len(text) > start + 1000)
         lines.append(f"  worker {worker}: {before}{text[start : start + 1000]}{after}")
-    return "\n".join([*lines, SAME_CALLS])
+    return "\n".join([*lines, advice])
 
 
 def died(worker: int, step: int) -> str:
@@ -140,7 +140,7 @@ class Judge:
             return Review(warning=self._once("absent", True, text) if now > WARN_SECONDS else None)
         if fault := self._mismatch or self._left_early():
             return Review(fault=fault)
-        if all(status.exiting and not status.inside for status in self.statuses.values()):
+        if all(s.exiting and not (s.inside or s.comparing) for s in self.statuses.values()):
             return Review(finished=True)
 
         self._follow_spells()
@@ -289,6 +289,9 @@ class Judge:
             )
             return _Wait(("jax", *blocked.items()), absent or list(blocked), what)
         working = [worker for worker, status in statuses.items() if not status.exiting]
+        if not working:
+            slow = [worker for worker, status in statuses.items() if status.comparing]
+            return _Wait("comparing", slow, "the last check that all agree has not finished")
         for worker, status in statuses.items():
             if status.exiting and status.exit_status:
                 return _Wait(

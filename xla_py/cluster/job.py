@@ -16,10 +16,13 @@ from typing import Any, TypeVar
 import jax
 
 from xla_py.cluster import diagnosis, time_split
+from xla_py.cluster.ledger import Call, DisagreementError, Ledger
 from xla_py.cluster.progress import HISTORY, RUNNING, HostOperation, Operation, Progress
 from xla_py.cluster.store import Channel, Store
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
+# Workers compare their ledgers at these runs of an operation, and once in so many operations.
+_EARLY_RUNS, _PERIOD = frozenset({1, 4, 32, 256}), 2048
 # How long a transport error waits for the watchdog to find its cause.
 _DIAGNOSIS_SECONDS = 4.0
 _TRANSPORT_ERROR = re.compile(r"xla_py collective|gloo|nccl|^UNAVAILABLE|/CoordinationS", re.I)
@@ -27,10 +30,6 @@ _TRANSPORT_ERROR = re.compile(r"xla_py collective|gloo|nccl|^UNAVAILABLE|/Coordi
 T = TypeVar("T")
 
 _current: "Job | None" = None
-
-
-class DisagreementError(RuntimeError):
-    """The workers called `exchange` for different purposes. Every worker raises it."""
 
 
 def current() -> "Job | None":
@@ -88,7 +87,8 @@ class Job:
         self.num_workers = num_workers
         self._progress = progress or Progress(DEFAULT_TIMEOUT_SECONDS)
         self._store = store
-        self._met: set[int] = set()
+        self._ledger = store and Ledger(store, worker_id)
+        self._runs: dict[int, int] = {}  # By tag, which workers agree on.
         self._channels: list[Channel] = []
         self._channel_counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -109,10 +109,29 @@ class Job:
     def step(self, step: int) -> None:
         self._progress.steps = int(step)
 
+    @property
+    def number(self) -> int:
+        """How many shared operations have begun."""
+        return self._progress.number
+
+    def note(self, call: Call) -> None:
+        """Notes what the next `run` computes, which must be the same on every worker.
+
+        If it is not, all raise DisagreementError at that or a later `run`, or at the next
+        `exchange`, or they fail as they exit.
+        """
+        if self._ledger is not None:
+            self._ledger.calls.append((self._progress.steps, call))
+
+    def compare_at_exit(self) -> None:
+        """A worker that leaves too early meets nobody here, and the watchdog says so."""
+        if self._ledger is not None:
+            self._ledger.all_gather(f"exit/{self.number}")
+
     def run(self, operation: Operation, fn: Callable[..., T], *args: Any) -> T:
         """Calls `fn(*args)`, a program that holds collectives, as the next numbered operation."""
         progress = self._progress
-        if self._store is None:
+        if self._ledger is None:
             progress.steps += operation.is_step
             return fn(*args)
         # No call separates these lines, so the watchdog's thread sees all of them or none.
@@ -122,16 +141,17 @@ class Job:
         progress.result = RUNNING
         progress.number = number
         try:
-            if operation.tag not in self._met:
-                self._meet(self._store, operation, fn, args)
+            runs = self._runs[operation.tag] = self._runs.get(operation.tag, 0) + 1
+            if runs in _EARLY_RUNS or not number % _PERIOD:
+                self._meet(self._ledger, operation, fn, args)
             progress.result = result = fn(*args)
         except BaseException as error:
             self._failed(operation, error)
             raise
         return result
 
-    def _meet(self, store: Store, operation: Operation, fn: Any, args: tuple[Any, ...]) -> None:
-        """Compiles a new program and waits until all workers have.
+    def _meet(self, ledger: Ledger, operation: Operation, fn: Any, args: tuple[Any, ...]) -> None:
+        """Compiles the program if it is new, and compares ledgers once all workers are there.
 
         Gloo connects each new group of devices under a fixed limit of 30 s, which one worker's
         slow compiler or slow input would otherwise pass.
@@ -139,8 +159,7 @@ class Job:
         if isinstance(fn, jax.stages.Wrapped):
             with self.busy("compiling"):
                 fn.lower(*args).compile()
-        store.all_gather(f"first/{self._progress.number}-{operation.tag}", b"")
-        self._met.add(operation.tag)
+        ledger.all_gather(f"meeting/{self.number}-{operation.tag}")
 
     def _failed(self, operation: Operation, error: BaseException) -> None:
         progress = self._progress
@@ -154,7 +173,7 @@ class Job:
             progress.result = None
             # The others may still be in this operation. If the caller carries on, its next
             # program must wait for them, and not be paired with this one.
-            self._met.clear()
+            self._runs.clear()
 
     def exchange(
         self, what: str, payload: bytes = b"", *, timeout_seconds: float | None = None
@@ -167,10 +186,10 @@ class Job:
           timeout_seconds: how long the others may take to arrive, in place of the job's limit.
 
         Raises:
-          DisagreementError: on every worker, if they differ on `what`.
+          DisagreementError: on every worker, if they differ on `what` or on an earlier `note`.
         """
         limit = None if timeout_seconds is None else check_timeout(timeout_seconds)
-        if self._store is None:
+        if self._ledger is None:
             return [bytes(payload)]
         progress, operation = self._progress, HostOperation(what)
         # 0xFF is not UTF-8, so it ends the label.
@@ -182,7 +201,7 @@ class Job:
         progress.number = number
         try:
             with jax.profiler.TraceAnnotation(time_split.WAITING):
-                parts = self._store.all_gather(f"exchange/{number}", labelled)
+                parts = self._ledger.all_gather(f"exchange/{number}", labelled)
         except BaseException as error:
             self._failed(operation, error)
             raise

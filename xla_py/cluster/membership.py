@@ -149,12 +149,18 @@ def _watch_exits(
         # Set only if another library has replaced the hook above.
         error = getattr(sys, "last_value", None)
         progress.error = job_lib.summarize(error) if error else ""
-        progress.exiting = True
+        progress.comparing = progress.exiting = True
         dog.report_now()
         job.close_channels()
         try:
+            job.compare_at_exit()
+            progress.comparing = False
+            dog.report_now()
             dog.released.wait()
+        except job_lib.DisagreementError as disagreement:
+            dog.fail(str(disagreement))
         except BaseException as interrupt:
+            job_lib.await_diagnosis(interrupt)
             dog.fail(f"worker {job.worker_id} was interrupted while it exited: {interrupt!r}")
         xla.disconnect()
         dog.close()

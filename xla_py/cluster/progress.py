@@ -79,6 +79,7 @@ class Status:
     error: str = ""  # What it raised.
     exiting: bool = False
     exit_status: int = 0
+    comparing: bool = False  # It has yet to prove, as it exits, that all workers agree.
     preempted: bool = False
     polls: int | None = None  # Calls of stop_requested, once the chief has asked for them.
     profile: dict[str, float] | None = None
@@ -104,6 +105,7 @@ class Progress:
         self.error = ""
         self.exiting = False
         self.exit_status = 0
+        self.comparing = False
         self.preempted = False
         self.polls = 0
         self.polls_when_asked: int | None = None
@@ -153,6 +155,7 @@ class Progress:
             error=self.error,
             exiting=self.exiting,
             exit_status=self.exit_status,
+            comparing=self.comparing,
             preempted=self.preempted,
             polls=self.polls_when_asked,
             profile=self.profile,

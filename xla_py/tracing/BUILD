@@ -4,12 +4,25 @@ load("//tools/testing:cpu_test.bzl", "cpu_test")
 package(default_visibility = ["//:__subpackages__"])
 
 py_library(
+    name = "calls",
+    srcs = ["calls.py"],
+    deps = [
+        ":cells",
+        ":jaxprs",
+        ":outline",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "cells",
     srcs = ["cells.py"],
     deps = [
         ":frames",
         ":jaxprs",
         "//third_party/py/jax",
+        "//xla_py/cluster:job",
     ],
 )
 
@@ -31,23 +44,11 @@ py_library(
 )
 
 py_library(
-    name = "drift",
-    srcs = ["drift.py"],
-    deps = [
-        ":cells",
-        ":placement",
-        "//third_party/py/jax",
-        "//third_party/py/numpy",
-        "//xla_py/cluster:job",
-    ],
-)
-
-py_library(
     name = "executable",
     srcs = ["executable.py"],
     deps = [
+        ":calls",
         ":cells",
-        ":drift",
         ":jaxprs",
         "//third_party/py/jax",
         "//xla_py:tuning",
@@ -80,6 +81,17 @@ py_library(
 )
 
 py_library(
+    name = "outline",
+    srcs = ["outline.py"],
+    deps = [
+        ":jaxprs",
+        ":placement",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "placement",
     srcs = ["placement.py"],
     deps = [
@@ -97,6 +109,17 @@ py_library(
         ":jaxprs",
         ":placement",
         "//third_party/py/jax",
+    ],
+)
+
+cpu_test(
+    name = "calls_test",
+    size = "small",
+    deps = [
+        ":calls",
+        "//third_party/py/absl_py",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -120,6 +143,16 @@ cpu_test(
     size = "small",
     deps = [
         ":fingerprint",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+    ],
+)
+
+cpu_test(
+    name = "outline_test",
+    size = "small",
+    deps = [
+        ":outline",
         "//third_party/py/jax",
         "//third_party/py/numpy",
     ],

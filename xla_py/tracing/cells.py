@@ -1,13 +1,16 @@
 """Mutable state: a plain array between calls, and a JAX ref while a program is traced."""
 
+import re
 import threading
 import weakref
+import zlib
 from typing import Any
 
 import jax
 from jax._src import core
 from jax._src.state import types
 
+from xla_py.cluster import job
 from xla_py.tracing import frames, jaxprs
 
 # Held while a program takes cells' arrays, so that no other thread sees a donated one.
@@ -21,11 +24,15 @@ class Cell:
     Inside a replica, `read` and `write` see that replica's block of it.
     """
 
-    __slots__ = ("__weakref__", "_refs", "name", "type", "value")
+    __slots__ = ("__weakref__", "_refs", "name", "origin", "type", "value")
 
     def __init__(self, value: jax.Array, name: str) -> None:
         self.value = value
         self.name = name
+        # Says which cell this is, alike on every worker. One that has no name is numbered, but
+        # that number counts the variables that a worker made alone too.
+        origin = job.current_or_alone().number, re.sub(r"variable_\d+", "", name)
+        self.origin = zlib.crc32(ascii(origin).encode())
         self.type = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=value.sharding)
         self._refs: dict[Any, Any] = {}
 

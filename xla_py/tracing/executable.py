@@ -14,7 +14,7 @@ from xla_py import tuning
 from xla_py.cluster import job as cluster
 from xla_py.cluster import progress
 from xla_py.compiler import hlo
-from xla_py.tracing import drift, jaxprs
+from xla_py.tracing import calls, jaxprs
 from xla_py.tracing.cells import Cell, dispatching
 
 _NOTE = "xla_py: "
@@ -92,7 +92,6 @@ class Executable:
         self._operation = operation
         spans_workers = shared or any(_is_global(v) for v in [*others, *_values(written)])
         self._job = cluster.current() if lines and spans_workers else None
-        self._drift = drift.Check(self._job, operation.tag) if self._job and shared else None
 
     def lower(self, written: Sequence[Cell], read: Sequence[Cell], args: list[Any]) -> Any:
         return self._jitted.lower(_values(written), _values(read), args)
@@ -103,17 +102,20 @@ class Executable:
         It is not if our kernels run beside XLA collectives that no token orders, because two
         workers could enter them in opposite orders. Trace it again with `xla_only`.
         """
-        compiled = self.lower(written, read, args).compile()
+        traced = self._jitted.trace(_values(written), _values(read), args)
+        compiled = traced.lower().compile()
+        if self._job is not None:
+            variables = [i for i, cell in enumerate(written) if not isinstance(cell, Token)]
+            name, num_cells = self._jitted.__name__, len(written) + len(read)
+            self._notary = calls.Notary(name, traced.jaxpr, written, num_cells, variables)
         return not self._may_mix or hlo.is_ordered(compiled.as_text())
 
     def __call__(self, written: Sequence[Cell], read: Sequence[Cell], args: list[Any]) -> list[Any]:
         with dispatching:
             if self._job is None:
                 return self._run(written, read, args)
-            results: list[Any] = self._job.run(self._operation, self._run, written, read, args)
-            if self._drift is not None:
-                self._drift.after_step(written)
-            return results
+            self._job.note(self._notary.describe([*written, *read], args))
+            return self._job.run(self._operation, self._run, written, read, args)
 
     def _run(self, written: Sequence[Cell], read: Sequence[Cell], args: list[Any]) -> list[Any]:
         # Python raises KeyboardInterrupt between bytecodes. These two statements each run in C, so

@@ -103,6 +103,13 @@ def disagree(scenario, training, guilty, folder):
         )
 
 
+def differ_and_finish(scenario, training, guilty, folder):
+    add = distribute.function(lambda amount: training.total.assign_add(amount).value())
+    add(1.0)
+    add(1.0 + guilty)
+    sys.exit()
+
+
 def call_alone(scenario, training, guilty, folder):
     if scenario == "lone_save":
         manager = distribute.CheckpointManager(folder, {"total": training.total})
@@ -221,6 +228,7 @@ SCENARIOS = {
     **dict.fromkeys(["sleep_in_input", "sleep_in_all_input"], stall_input),
     **dict.fromkeys(["sleep_in_trace", "sleep_in_restore"], stall_long_work),
     **dict.fromkeys(["sleep_at_the_end", "sleep_after_failure"], finish_last),
+    "differ_and_finish": differ_and_finish,
     "dawdle": dawdle,
     "preempt": preempt,
     "healthy": lambda *_: None,
