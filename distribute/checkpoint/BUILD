@@ -27,6 +27,8 @@ py_library(
     name = "contents",
     srcs = ["contents.py"],
     deps = [
+        ":manifest",
+        ":values",
         "//distribute:encoding",
         "//distribute:trees",
         "//distribute/dtensor:dvariable",
@@ -42,9 +44,12 @@ py_library(
         ":contents",
         ":manifest",
         ":storage",
+        ":values",
         "//distribute:encoding",
+        "//distribute/input:datasets",
         "//third_party/py/jax",
         "//third_party/py/numpy",
+        "//xla_py/tracing:placement",
     ],
 )
 
@@ -90,14 +95,15 @@ py_library(
         ":entries",
         ":folders",
         ":manifest",
+        ":moments",
         ":preemption",
         ":restoring",
         ":saving",
+        ":stopping",
         ":storage",
         ":together",
         "//distribute:arguments",
         "//distribute/dtensor:agreement",
-        "//third_party/py/absl_py",
         "//third_party/py/jax",
         "//xla_py/cluster:job",
     ],
@@ -106,6 +112,30 @@ py_library(
 py_library(
     name = "manifest",
     srcs = ["manifest.py"],
+)
+
+py_library(
+    name = "matching",
+    srcs = ["matching.py"],
+    deps = [
+        ":contents",
+        ":entries",
+        ":manifest",
+        "//third_party/py/absl_py",
+    ],
+)
+
+py_library(
+    name = "moments",
+    srcs = ["moments.py"],
+    deps = [
+        ":contents",
+        ":entries",
+        "//distribute/input:datasets",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/cluster:profile",
+    ],
 )
 
 py_library(
@@ -118,10 +148,10 @@ py_library(
     name = "restoring",
     srcs = ["restoring.py"],
     deps = [
-        ":contents",
         ":entries",
         ":folders",
         ":manifest",
+        ":matching",
         ":stores",
         ":together",
         "//third_party/py/absl_py",
@@ -138,6 +168,18 @@ py_library(
         ":storage",
         ":stores",
         ":together",
+        "//third_party/py/absl_py",
+        "//xla_py/cluster:job",
+    ],
+)
+
+py_library(
+    name = "stopping",
+    srcs = ["stopping.py"],
+    deps = [
+        ":moments",
+        ":preemption",
+        "//distribute/input:datasets",
         "//third_party/py/absl_py",
         "//xla_py/cluster:job",
     ],
@@ -173,6 +215,16 @@ py_library(
     deps = [
         ":manifest",
         "//xla_py/cluster:job",
+    ],
+)
+
+py_library(
+    name = "values",
+    srcs = ["values.py"],
+    deps = [
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/tracing:placement",
     ],
 )
 
@@ -272,6 +324,33 @@ dtensor_test(
         "//third_party/py/jax",
         "//third_party/py/numpy",
         "//third_party/py/optax",
+    ],
+)
+
+cpu_test(
+    name = "state_test",
+    size = "medium",
+    data = glob(["testdata/version_*/**"]),
+    deps = [
+        "//distribute",
+        "//distribute/testing",
+        "//third_party/py/absl_py",
+        "//third_party/py/flax",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//third_party/py/optax",
+    ],
+)
+
+cpu_test(
+    name = "stopping_test",
+    size = "medium",
+    deps = [
+        "//distribute",
+        "//distribute/testing",
+        "//third_party/py/absl_py",
+        "//third_party/py/numpy",
+        "//xla_py/cluster:job",
     ],
 )
 

@@ -73,6 +73,8 @@ def _list_entries(saved: manifest.Manifest) -> int:
             text = f"{entry['dtype']}{entry['shape']}"
             if copies := entry["copies"]:
                 text += f", {copies['count']} copies ({copies['aggregation']})"
+        elif entry.get("by_worker"):
+            text = "one for each worker"
         elif isinstance(entry["tree"], list):
             text = "data position" if entry["kind"] == "position" else entry["tree"][0]
         else:

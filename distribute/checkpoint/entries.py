@@ -1,5 +1,6 @@
 """Turns the items of a state into a manifest's entries, and entries back into values."""
 
+import dataclasses
 import json
 import zlib
 from collections.abc import Mapping
@@ -10,88 +11,114 @@ import jax
 import numpy as np
 
 from distribute import encoding
-from distribute.checkpoint import contents, manifest, storage
+from distribute.checkpoint import contents, manifest, storage, values
 from distribute.checkpoint.contents import POSITION, VALUE, VARIABLE, Item
+from distribute.input.datasets import DistributedDataset
+from xla_py.tracing import placement
 
 Entry = dict[str, Any]
+# By the path of a plain value, the names of the keys in it.
+Keys = dict[str, set[str]]
 
 
-def describe(items: Mapping[str, Item], arrays: storage.Arrays) -> dict[str, Entry]:
-    """The entry for each item. Its arrays are added to `arrays`, those of a tied weight once."""
-    entries: dict[str, Entry] = {}
-    names: dict[Any, str] = {}
-    for path, item in items.items():
-        entry = entries[path] = {"kind": item.kind, "entry": item.entry}
-        if item.kind == VARIABLE:
-            if item.node not in names:
-                names[item.node] = arrays.add(path, item.node.cell.value)
-            entry |= _type_of(item.node) | {"array": names[item.node], "owner": item.owner}
-            continue
-        found: list[Any] = []
-        value = item.node.get_state() if item.kind == POSITION else item.node
-        entry |= {"tree": encoding.encode(value, found)}
-        entry |= {
-            "arrays": [
-                {"array": arrays.add(path, x, i), "type": encoding.kind_of(x)}
-                for i, x in enumerate(found)
-            ]
-        }
-    return entries
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """What the program's code put in the state, as against what its run has added or removed.
+
+    Attributes:
+      paths: where the state's dicts led when the manager was made.
+    """
+
+    paths: frozenset[str]
+    keys: Keys = dataclasses.field(default_factory=dict)
+
+    def note_keys(self, items: Mapping[str, Item]) -> None:
+        for path, item in items.items():
+            if item.kind == VALUE:
+                self.keys.setdefault(path, set()).update(values.keys_in(item.node, ""))
 
 
-def fingerprint(entries: Mapping[str, Entry]) -> dict[str, int]:
-    """For each key of the state, a checksum of what must be the same on all workers."""
-    sums: dict[str, int] = {}
-    for path, entry in sorted(entries.items()):
-        text = json.dumps([path, entry["kind"] == VALUE or entry], sort_keys=True)
-        sums[entry["entry"]] = zlib.crc32(text.encode(), sums.get(entry["entry"], 0))
-    return sums
+def fingerprint(items: Mapping[str, Item], held: Mapping[str, Any], workers: int) -> Any:
+    """Checksums of what must be the same on all workers, and of what each may have for itself."""
+    same: dict[str, int] = {}
+    own: dict[str, int] = {}
+    for path, item in sorted(items.items()) if workers > 1 else ():
+        parts = [path, item.kind, type_of(item.node) if item.kind == VARIABLE else None]
+        if isinstance(item.node, DistributedDataset):
+            parts += [held[path][name] for name in ("epoch", "pass", "position")]
+        has_key = item.kind == VALUE and any(map(placement.is_key, arrays_in(held[path])))
+        if item.kind == POSITION or has_key:
+            own[path] = values.checksum(held[path])
+        key = item.place.entry
+        same[key] = zlib.crc32(json.dumps(parts).encode(), same.get(key, 0))
+    return same, own
 
 
-def require_same(fingerprints: list[dict[str, int]]) -> None:
-    for worker, other in enumerate(fingerprints):
-        if keys := sorted({key for key, _ in other.items() ^ fingerprints[0].items()}):
+def differing(fingerprints: list[Any]) -> set[str]:
+    """The paths that each worker saves for itself. Raises if the states differ in their form."""
+    (same, own), found = fingerprints[0], set()
+    for worker, (other_same, other_own) in enumerate(fingerprints):
+        if keys := sorted({key for key, _ in other_same.items() ^ same.items()}):
             raise ValueError(
                 f"The states of workers 0 and {worker} differ under the keys {keys}. All must "
                 "have the same variables, and be at the same position in their data."
             )
+        found |= {path for path, _ in other_own.items() ^ own.items()}
+    return found
 
 
-def check(folder: Path, items: Mapping[str, Item], entries: Mapping[str, Entry]) -> None:
-    """Raises unless the items match the checkpoint's. Whole keys of the state may be left out."""
-    wanted = {item.entry for item in items.values()}
-    faults = [
-        f"{path}: in the checkpoint, but not in the state"
-        for path, entry in entries.items()
-        if entry["entry"] in wanted and path not in items
-    ]
-    tied: dict[Any, str] = {}
-    for path, item in items.items():
-        own = {"kind": item.kind} | (_type_of(item.node) if item.kind == VARIABLE else {})
-        if path not in entries:
-            faults.append(f"{path}: in the state, but not in the checkpoint")
-        elif (saved := summary(entries[path])) != summary(own):
-            faults.append(f"{path}: {saved} in the checkpoint, but {summary(own)} in the state")
-        elif item.kind == VARIABLE:
-            first = tied.setdefault(item.node, path)
-            if entries[first]["array"] != entries[path]["array"]:
-                faults.append(f"{path}: tied to {first} in the state, but not in the checkpoint")
-    if faults:
-        raise ValueError(
-            "\n  ".join([f"The state does not match {folder}:", *manifest.shortened(faults)])
-            + "\nNothing was restored. Build the state as the saved run did, or leave out the keys "
-            "that have changed."
-        )
+def describe(
+    found: contents.Contents,
+    held: Mapping[str, Any],
+    start: Start,
+    by_worker: set[str],
+    arrays: storage.Arrays,
+) -> tuple[dict[str, Entry], manifest.Manifest]:
+    """The entry for each item, and this worker's own part. Arrays are added, a tied weight's once.
+
+    Args:
+      held: by path, each variable's array, each plain value and each object's state.
+    """
+    entries: dict[str, Entry] = {}
+    names: dict[Any, str] = {}
+    own_entries, own_arrays = {}, storage.Arrays(inline=True)
+    for path, item in found.items.items():
+        entry = entries[path] = {"kind": item.kind, "entry": item.place.entry}
+        if item.kind == VARIABLE:
+            if item.node not in names:
+                names[item.node] = arrays.add(path, held[path])
+            entry |= type_of(item.node) | {"array": names[item.node], "owner": item.place.owner}
+            continue
+        if path in by_worker:
+            entry["by_worker"] = True
+            own_entries[path] = _encoded(path, held[path], own_arrays)
+        else:
+            entry |= _encoded(path, held[path], arrays)
+        if item.kind == VALUE:
+            if removed := start.keys.get(path, set()).difference(values.keys_in(held[path], "")):
+                entry["removed"] = sorted(removed)
+            is_new = path in found.keys and path not in start.paths and path not in by_worker
+            if is_new and isinstance(found.keys[path][1], str | int):
+                entry["added"] = found.keys[path]
+    return entries, {"entries": own_entries, "arrays": own_arrays.records}
 
 
-def summary(entry: Entry) -> str:
-    if entry["kind"] == VARIABLE:
-        return f"{entry['dtype']}{entry['shape']}"
-    return "a data position" if entry["kind"] == POSITION else "a plain value"
+def _encoded(path: str, value: Any, arrays: storage.Arrays) -> Entry:
+    found: list[Any] = []
+    tree = values.encode(value, found)
+    names = (arrays.add(path, x, i) for i, x in enumerate(found))
+    parts = [{"array": n, "type": encoding.kind_of(x)} for n, x in zip(names, found, strict=True)]
+    return {"tree": tree, "arrays": parts}
+
+
+def arrays_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    values.encode(value, found)
+    return found
 
 
 def load(folder: Path, saved: manifest.Manifest, items: Mapping[str, Item]) -> dict[str, Any]:
-    """What each item is to hold: for a variable, a buffer of its own. No item is changed."""
+    """For each variable a buffer of its own, and for other items their arrays. None changes."""
     entries, records = saved["entries"], saved["arrays"]
     # For each array in the checkpoint, who wants it and where. A sharding of None is the host.
     users: dict[str, list[tuple[str, Any]]] = {}
@@ -121,29 +148,44 @@ def load(folder: Path, saved: manifest.Manifest, items: Mapping[str, Item]) -> d
     for path, item in items.items():
         if item.kind != VARIABLE:
             parts = entries[path]["arrays"]
-            arrays = [_as_type(x["type"], records[x["array"]], loaded[x["array"]]) for x in parts]
-            results[path] = encoding.decode(entries[path]["tree"], arrays)
+            results[path] = [
+                _as_type(x["type"], records[x["array"]], loaded[x["array"]]) for x in parts
+            ]
     return results
 
 
-def apply(state: dict[str, Any], items: Mapping[str, Item], loaded: Mapping[str, Any]) -> None:
-    """Puts what `load` returned in place, or raises and changes nothing."""
-    moved = []
+def apply(
+    state: dict[str, Any],
+    saved: manifest.Manifest,
+    items: Mapping[str, Item],
+    loaded: Mapping[str, Any],
+    start: Start,
+) -> dict[str, Any]:
+    """Puts what `load` returned in place, or raises and changes nothing. Returns plain values."""
+    entries, moved = saved["entries"], []
     try:
         for path, item in items.items():
             if item.kind == POSITION:  # Only these can refuse, so they go first.
-                before = item.node.get_state()
-                item.node.set_state(loaded[path])
+                before = contents.get_state(item.node)
+                position = values.Decoder(loaded[path]).decode(entries[path]["tree"])
+                contents.set_state(item.node, position)
                 moved.append((item.node, before))
     except Exception:
         for node, before in moved:
-            node.set_state(before)
+            contents.set_state(node, before)
         raise
+    plain: dict[str, Any] = {}
+    filled: dict[int, Any] = {}
     for path, item in items.items():
         if item.kind == VARIABLE:
             item.node.cell.write(loaded[path])
-    plain = (path for path, item in items.items() if item.kind == VALUE)
-    contents.put_back(state, {path: loaded[path] for path in plain})
+        elif item.kind == VALUE:
+            # A key that the code has, and that the saved run did not remove, is new in the code.
+            kept = start.keys.get(path, set()).difference(entries[path].get("removed", ()))
+            decoder = values.Decoder(loaded[path], kept.__contains__, filled)
+            plain[path] = decoder.decode(entries[path]["tree"], item.node)
+    contents.put_back(state, saved["version"], plain)
+    return plain
 
 
 def global_value(path: str, entry: Entry, saved: np.ndarray) -> np.ndarray:
@@ -179,7 +221,7 @@ def _adapted(path: str, entry: Entry, saved: np.ndarray, variable: Any) -> np.nd
     return spread
 
 
-def _type_of(variable: Any) -> Entry:
+def type_of(variable: Any) -> Entry:
     shape = list(variable.shape)
     return {"dtype": str(variable.dtype), "shape": shape, "copies": _copies(variable)}
 
@@ -203,9 +245,7 @@ def _as_type(kind: str, record: storage.Record, array: Any) -> Any:
 def _value_shardings(entry: Entry, records: Mapping[str, Any], item: Item) -> dict[str, Any]:
     """An array in a plain value takes the layout of any DTensor that it replaces."""
     shardings = dict.fromkeys(part["array"] for part in entry["arrays"])
-    present: list[Any] = []
-    if item.kind == VALUE:
-        encoding.encode(item.node, present)
+    present = arrays_in(item.node) if item.kind == VALUE else []
     for part, now in zip(entry["arrays"], present, strict=False):
         record, sharding = records[part["array"]], getattr(now, "sharding", None)
         shape = record["shape"][:-1] if "key" in record else record["shape"]

@@ -51,6 +51,11 @@ class JobsTest(absltest.TestCase):
         (last,) = {re.findall(rf"at step (\d+) of worker {n}", output)[-1] for n in (0, 1)}
         self.assertEqual(os.listdir(self.directory), [f"step_{last}"])
 
+    def test_sigterm_in_an_endless_evaluation_saves_the_step_before(self):
+        status, output = self.launch("-n 2", "evaluation")
+        self.assertEqual(status, 143, output)
+        self.assertCountEqual(os.listdir(self.directory), ["step_2", "step_3"])
+
     def test_after_a_kill_during_a_save_fewer_workers_finish_the_run(self):
         status, output = self.launch("-n 2 --max-restarts 1 --min-workers 1", "kill")
         self.assertEqual(status, 0, output)

@@ -3,12 +3,10 @@
 import functools
 import os
 import secrets
-import sys
 import weakref
 from typing import Any, Self
 
 import jax
-from absl import logging
 
 from distribute import arguments
 from distribute.checkpoint import (
@@ -17,9 +15,11 @@ from distribute.checkpoint import (
     entries,
     folders,
     manifest,
+    moments,
     preemption,
     restoring,
     saving,
+    stopping,
     storage,
     together,
 )
@@ -61,10 +61,13 @@ class CheckpointManager:
         self._passed_over: list[int] = []  # Steps after the one that this run resumed from.
         self._run: str | None = None
         self._claim: claims.Claim | None = None  # Only the chief has one.
-        self._saving = False  # From the first call of `save` until `close`.
+        self._serial: int | None = None  # From the first call of `save` until `close`.
+        self._calls, self._recorder = stopping.Calls(), moments.Recorder()
         # These mistakes must not wait for the first save, an hour from now.
         storage.orbax()
-        self._items()
+        found = self._find()
+        self._from_code, self._is_new = entries.Start(frozenset(found.keys)), True
+        self._from_code.note_keys(found.items)
         # A reader may lack the right to write, but then there is something to read, or will be.
         if not (os.path.exists(self.directory / claims.FILE) or self.steps()):
             claims.require_writable(self.directory)
@@ -72,11 +75,12 @@ class CheckpointManager:
     def save(self, step: int, *, every: int = 1) -> bool:
         """Starts to save the state as it is now, and returns whether it did.
 
-        If any worker has had SIGTERM since the first call, all save at the same call, whatever
-        `every` is, and exit with status 143.
+        If any worker has had SIGTERM since the first call, all save with every manager in use,
+        whatever `every` is, and exit with status 143. That happens at the next call, or at the
+        next batch of a dataset if the variables are still as the last call saw them.
 
         Args:
-          every: save only if `step` is a multiple of it. Other calls cost about a microsecond.
+          every: save only if `step` is a multiple of it. Other calls cost microseconds.
 
         Raises:
           OSError: if the save before this one failed. The first call also raises it if another
@@ -85,21 +89,21 @@ class CheckpointManager:
         step, every = arguments.whole("step", step, 0), arguments.whole("every", every, 1)
         arguments.require_on_host("CheckpointManager.save")
         job = cluster.current_or_alone()
-        if not self._saving:
+        if self._serial is None:
             job.exchange(_ALL_MUST_SAVE.format(step))
             together.on_chief(job, "saving", self._take_claim)
-            self._saving = True
+            self._recorder.watch(self.state, self._note_start())
+            self._serial = stopping.enter(self)
         preemption.hold(self, job)
-        stop = job.stop_requested()
-        if step % every and not stop:
-            return False
-        self._start(job, step)
-        if stop:
-            self.wait()
-            if job.worker_id == 0:
-                logging.warning("Stopping on SIGTERM. Step %d is in %s.", step, self.directory)
-            sys.exit(preemption.EXIT_STATUS)
-        return True
+        stopping.note_call(self._calls, step)
+        self._recorder.forget()
+        if job.stop_requested():
+            stopping.at_call(job, self)
+        if step % every == 0:
+            self._start(step)
+            self._calls.saved = True
+        self._recorder.record(self.state)
+        return self._calls.saved
 
     def wait(self) -> None:
         """Returns when the last save is on disk, or raises OSError if it failed."""
@@ -123,13 +127,19 @@ class CheckpointManager:
         self.wait()
         saving.join_all(self.directory)
         job.exchange(f"CheckpointManager.restore({step}): all workers must call restore")
-        items = self._items()
-        loaded = restoring.newest(job, self.directory, items, step)
+        items = self._note_start()
+        loaded = restoring.newest(job, self.directory, self.state, step)
         if loaded is None:
             return None
-        entries.apply(self.state, items, loaded.values)
+        match = loaded.match
+        plain = entries.apply(self.state, loaded.saved, match.items, loaded.values, self._from_code)
+        for path, (parent, key) in match.added.items():
+            parent[key] = plain[path]
+        self._calls.step, self._calls.saved = loaded.step, True
+        self._recorder.watch(self.state, items)
         job.step, self._passed_over = loaded.step, loaded.passed_over
-        self._set_run(items, manifest.run_of(loaded.saved))
+        if not match.is_part:
+            self._set_run(items, manifest.run_of(loaded.saved))
         return loaded.step
 
     def steps(self) -> list[int]:
@@ -141,7 +151,10 @@ class CheckpointManager:
         try:
             self.wait()
         finally:
-            self._claim, self._saving = None, False
+            if self._serial is not None:
+                stopping.leave(self._serial)
+            self._claim = self._serial = None
+            self._recorder.forget()
             preemption.release(self)
 
     def __enter__(self) -> Self:
@@ -152,11 +165,11 @@ class CheckpointManager:
         self._will_close = False
         self.close()
 
-    def _items(self) -> dict[str, contents.Item]:
-        items = contents.find(self.state)
-        if not items:
+    def _find(self) -> contents.Contents:
+        found = contents.find(self.state)
+        if not found.items:
             raise ValueError("The state is empty. Pass a dict such as {'params': params}.")
-        for path, item in items.items():
+        for path, item in found.items.items():
             if item.kind == VARIABLE:
                 holders = agreement.job_of(item.node.layout.mesh).num_workers
                 if holders != jax.process_count():
@@ -164,7 +177,7 @@ class CheckpointManager:
                         f"{path} is on this worker alone, but a checkpoint belongs to the whole "
                         "job. Create it in the scope of a strategy that spans all the workers."
                     )
-        return items
+        return found
 
     def _take_claim(self) -> None:
         self._claim = claims.take(self.directory)
@@ -178,8 +191,19 @@ class CheckpointManager:
         self._run = runs[key] = run or runs.get(key) or secrets.token_hex(8)
         return self._run
 
-    def _start(self, job: cluster.Job, step: int) -> None:
-        items = self._items()
+    def _note_start(self) -> dict[str, contents.Item]:
+        """Until the first `save` or `restore`, the program is still building its state."""
+        items = self._find().items
+        if self._is_new:
+            self._from_code.note_keys(items)
+            self._is_new = False
+        return items
+
+    def _start(self, step: int, then: moments.View | None = None, prune: bool = True) -> None:
+        """Starts to save the state as it is now, or as it was `then`."""
+        job = cluster.current_or_alone()
+        found = then.found if then else self._find()
+        items = found.items
         # Waits for the step and for the input are not saving, so they count toward the limit.
         jax.block_until_ready([x.node.cell.value for x in items.values() if x.kind == VARIABLE])
         self.wait()
@@ -187,24 +211,29 @@ class CheckpointManager:
         exchange = functools.partial(job.exchange, _ALL_MUST_SAVE.format(step))
         exchange()
         arrays = storage.Arrays()
-        described: dict[str, entries.Entry] = {}
+        held: dict[str, Any] = {}
+        described: list[Any] = []
 
-        def describe() -> Any:
-            described.update(entries.describe(items, arrays))
-            return entries.fingerprint(described)
+        def fingerprint() -> Any:
+            held.update((then or moments.view(found)).held)
+            return entries.fingerprint(items, held, job.num_workers)
 
-        entries.require_same(together.run(exchange, describe))
+        def describe() -> None:
+            described.extend(entries.describe(found, held, self._from_code, by_worker, arrays))
 
         def begin() -> str:
             self._take_claim()  # The directory may have been removed since.
             return folders.begin(self.directory, step, self._passed_over)
 
+        by_worker = entries.differing(together.run(exchange, fingerprint))
+        together.run(exchange, describe)
         partial = self.directory / together.on_chief(job, "saving", begin)
         self._passed_over = []
         together.in_job(job, "saving", functools.partial(folders.require_shared, partial))
-        run = self._set_run(items, self._run)
-        self._pending = saving.Save(
-            job, partial, step, run, described, arrays, self._max_to_keep, self._claim
-        )
+        fields = {"step": step, "run": self._set_run(items, self._run), "entries": described[0]}
+        keep = self._max_to_keep if prune else None
+        self._pending = saving.Save(job, partial, fields, described[1], arrays, keep, self._claim)
+        if not then:
+            self._recorder.watch(self.state, items)
         if not (saving.CAN_FINISH_AT_EXIT or self._will_close):
             self._pending.join()

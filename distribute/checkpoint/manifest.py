@@ -13,7 +13,7 @@ from typing import Any
 
 FORMAT = "xla-distribute checkpoint"
 # Raise it for any change that an older release would misread, and go on reading the old versions.
-VERSION = 1
+VERSION = 2
 FILE = "manifest.json"
 ARRAYS = "arrays"
 CHECKSUM_FILE = "manifest.crc32"
@@ -50,6 +50,25 @@ def read(folder: Path) -> Manifest:
             f"version {VERSION}. Upgrade xla-distribute."
         )
     return manifest
+
+
+def write_own(folder: Path, worker: int, own: Manifest) -> Files:
+    """Writes the entries that differ by worker, if there are any."""
+    if not own["entries"]:
+        return {}
+    (path := _own_file(folder, worker)).write_text(json.dumps(own))
+    return seal(folder, path)
+
+
+def with_own(folder: Path, worker: int, manifest: Manifest) -> Manifest:
+    """The manifest as this worker is to see it."""
+    own = json.loads(_own_file(folder, worker).read_bytes())
+    entries = {path: x | own["entries"].get(path, {}) for path, x in manifest["entries"].items()}
+    return manifest | {"entries": entries, "arrays": manifest["arrays"] | own["arrays"]}
+
+
+def _own_file(folder: Path, worker: int) -> Path:
+    return folder / ARRAYS / f"worker_{worker}.json"
 
 
 def is_in(folder: Path) -> bool:

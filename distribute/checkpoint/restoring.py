@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from absl import logging
 
-from distribute.checkpoint import entries, folders, manifest, stores, together
-from distribute.checkpoint.contents import Item
+from distribute.checkpoint import entries, folders, manifest, matching, stores, together
 from distribute.checkpoint.manifest import DamagedCheckpointError
 from xla_py.cluster.job import Job
 
@@ -18,19 +16,18 @@ from xla_py.cluster.job import Job
 class Loaded:
     """
     Attributes:
-      values: what each item is to hold.
+      values: what `entries.load` returned.
       passed_over: the later steps that have a folder.
     """
 
     step: int
     saved: manifest.Manifest
+    match: matching.Match
     values: dict[str, Any]
     passed_over: list[int]
 
 
-def newest(
-    job: Job, directory: Path, items: Mapping[str, Item], wanted: int | None
-) -> Loaded | None:
+def newest(job: Job, directory: Path, state: dict[str, Any], wanted: int | None) -> Loaded | None:
     """With a `wanted` step, there is no falling back."""
     warn = logging.warning if job.worker_id == 0 else logging.debug
     faults: dict[str, str] = {}
@@ -43,7 +40,7 @@ def newest(
             break
         step, name = left[-1]
         try:
-            saved, values = _load(job, directory / name, step, items)
+            loaded = _load(job, directory / name, step, state)
         except DamagedCheckpointError as error:
             faults[name] = f"{name}: {error}"
             continue
@@ -51,7 +48,7 @@ def newest(
             warn("Resuming from step %d, because a checkpoint is damaged. %s.", step, fault)
         if wanted is None and max(unfinished, default=0) > step:
             warn("Resuming from step %d: saving step %d did not finish.", step, unfinished[-1])
-        return Loaded(step, saved, values, [n for n in steps if n > step])
+        return Loaded(step, *loaded, [n for n in steps if n > step])
     if faults:
         raise DamagedCheckpointError(
             "\n  ".join([f"Cannot restore from {directory}. Damaged:", *faults.values()])
@@ -75,21 +72,25 @@ def _list(directory: Path) -> tuple[list[tuple[int, str]], list[int]]:
 
 
 def _load(
-    job: Job, folder: Path, step: int, items: Mapping[str, Item]
-) -> tuple[manifest.Manifest, dict[str, Any]]:
+    job: Job, folder: Path, step: int, state: dict[str, Any]
+) -> tuple[manifest.Manifest, matching.Match, dict[str, Any]]:
     saved: manifest.Manifest = {}
     values: dict[str, Any] = {}
+    matches: list[matching.Match] = []
 
     def verify() -> None:
         folders.require_shared(folder.parent)
         saved.update(manifest.read(folder))
         if saved["step"] != step:
             raise DamagedCheckpointError(f"it holds step {saved['step']}")
-        entries.check(folder, items, saved["entries"])
+        matches.append(matching.match(folder, saved, state, job.num_workers))
         manifest.verify(folder, saved, job.worker_id, job.num_workers)
 
     def load() -> None:
+        items = matches[0].items
         try:
+            if any(saved["entries"][path].get("by_worker") for path in items):
+                saved.update(manifest.with_own(folder, job.worker_id, saved))
             values.update(entries.load(folder, saved, items))
         except Exception:
             manifest.read(folder)  # If another job has just deleted it, a newer one is there.
@@ -99,4 +100,4 @@ def _load(
     # One after the other, so that Orbax never parses a damaged file.
     together.in_job(job, "verifying a checkpoint", verify)
     together.in_job(job, "loading a checkpoint", load)
-    return saved, values
+    return saved, matches[0], values

@@ -29,21 +29,19 @@ class Save:
         self,
         job: Job,
         partial: Path,
-        step: int,
-        run: str,
-        entries: dict[str, Any],
+        fields: dict[str, Any],
+        own: manifest.Manifest,
         arrays: storage.Arrays,
         max_to_keep: int | None,
         claim: object,
     ) -> None:
+        self._own = own
         self._claim = claim  # The manager may be dropped first.
-        self._job, self._partial, self._step, self._max_to_keep = job, partial, step, max_to_keep
-        self._fields: dict[str, Any] = {
-            "step": step,
-            "run": run,
+        self._job, self._partial, self._max_to_keep = job, partial, max_to_keep
+        self._step: int = fields["step"]
+        self._fields = fields | {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "workers": job.num_workers,
-            "entries": entries,
             "arrays": arrays.records,
         }
         self._error: Exception | None = None
@@ -54,14 +52,17 @@ class Save:
         except Exception as error:  # The other workers are waiting to hear of it.
             self._error = error
         self._channel = job.channel("checkpoint")
-        self._done = threading.Event()
-        threading.Thread(target=self._run, name="checkpoint", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="checkpoint", daemon=True)
+        self._thread.start()
         _unreported.append(self)
 
     def join(self) -> None:
         """Returns once the save has succeeded or failed."""
         with self._job.busy("saving"):
-            while not self._done.wait(min(self._job.timeout_seconds, threading.TIMEOUT_MAX)):
+            while True:
+                self._thread.join(min(self._job.timeout_seconds, threading.TIMEOUT_MAX))
+                if not self._thread.is_alive():
+                    return
                 logging.warning("Still saving step %d in %s.", self._step, self._partial.parent)
 
     def wait(self) -> None:
@@ -87,13 +88,13 @@ class Save:
         finally:
             self._channel.close()
             self._claim = None
-            self._done.set()
 
     def _write(self) -> manifest.Files:
         if self._error:
             raise self._error
         self._written()
-        return manifest.seal(self._partial, storage.own_part(self._partial))
+        files = manifest.write_own(self._partial, self._job.worker_id, self._own)
+        return files | manifest.seal(self._partial, storage.own_part(self._partial))
 
     def _commit(self, parts: list[manifest.Files]) -> None:
         partial = self._partial

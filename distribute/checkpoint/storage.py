@@ -38,11 +38,15 @@ def orbax() -> Any:
 class Arrays:
     """The arrays for one save.
 
+    Args:
+      inline: whether the records are to hold the data of all, however large.
+
     Attributes:
       records: the manifest's record of each, by name.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inline: bool = False) -> None:
+        self._inline = inline
         self.records: dict[str, Record] = {}
         self._stored: dict[str, Any] = {}
 
@@ -60,7 +64,9 @@ class Arrays:
         if array.size == 0:
             array = np.zeros(array.shape, array.dtype)
         small = array.nbytes <= _INLINE_BYTES and (index is not None or array.size == 0)
-        if small and placement.is_local(array):
+        if self._inline and not placement.is_local(array):
+            raise TypeError(f"{path} differs by worker, and has a sharded array. Keep them apart.")
+        if (small or self._inline) and placement.is_local(array):
             data = np.asarray(array, record["dtype"]).tobytes()
             record["base64"] = base64.b64encode(data).decode()
             return name

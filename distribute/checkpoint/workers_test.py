@@ -52,6 +52,18 @@ class WorkersTest(testing.TestCase):
         distribute.export_safetensors({"w": self.weight}, self.directory / "model")
         self.assertAllEqual(safetensors.load_file(self.directory / "model"), {"w": range(1, 9)})
 
+    def test_each_worker_gets_its_own_generators_back(self):
+        worker = testing.worker_id()
+        state = {"old": np.random.RandomState(worker), "new": np.random.default_rng(worker)}
+        state |= {"key": jax.random.key(worker)}
+        manager = distribute.CheckpointManager(self.directory, state)
+        manager.save(1)
+        draws = state["old"].rand(), state["new"].random()
+        state["key"] = None
+        manager.restore()
+        self.assertEqual((state["old"].rand(), state["new"].random()), draws)
+        self.assertAllEqual(jax.random.key_data(state["key"]), [0, worker])
+
     def test_a_failure_on_one_worker_is_raised_on_all(self):
         self.manager.save(1)
         self.manager.wait()

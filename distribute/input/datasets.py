@@ -20,6 +20,7 @@ from xla_py.collectives.group import Group
 from xla_py.tracing import frames
 
 # Every worker calls these before it hands out each batch, while the position has not yet moved.
+# A dataset that one of several workers reads alone calls none.
 before_batch: list[Callable[[], object]] = []
 
 
@@ -155,7 +156,7 @@ class DistributedIterator:
         caller, reader = callers.caller(), self._pass
         if not self._ended and (reader is None or self._restores != self._position.restores):
             reader = None if self._ends_restored_epoch(caller) else self._begin()
-        if reader and before_batch:
+        if reader and before_batch and self._dataset._job.num_workers == jax.process_count():
             with profile.reading_input():
                 coming = reader.peek().batch is not None
             for callback in tuple(before_batch) if coming else ():

@@ -1,5 +1,6 @@
 """Trains for STEPS steps, and has a FAULT on its first attempt: train.py DIRECTORY FAULT."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -54,6 +55,16 @@ def check_that_children_can_be_terminated():
     assert child.exitcode == -signal.SIGTERM
 
 
+def evaluate():
+    if strategy.is_chief:  # It reads these alone, so they must not count toward the agreed point.
+        alone = distribute.OneDeviceStrategy(jax.local_devices()[0])
+        list(alone.experimental_distribute_dataset([rows] * 1000))
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
+    for _ in strategy.experimental_distribute_dataset(itertools.repeat(rows)):
+        pass
+
+
 if fault == "sigterm":
     signal.signal(signal.SIGTERM, lambda *_: print("the program's own handler"))
 assert "orbax" not in sys.modules
@@ -75,6 +86,8 @@ while step < STEPS or fault == "sigterm":
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
         print(f"at step {step} of worker {strategy.worker_id}")
         manager.save(step, every=10**9 if fault == "sigterm" else 2)
+        if fault == "evaluation" and step == 3:
+            evaluate()
 result = {"from": first, "workers": strategy.num_workers, "w": float(weight.numpy()[0])}
 if strategy.is_chief:
     print("result", json.dumps(result))

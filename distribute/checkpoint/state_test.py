@@ -1,0 +1,195 @@
+"""All that a state holds comes back, or the restore says why not."""
+
+import collections
+import dataclasses
+import enum
+import pathlib
+import random
+import shutil
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import parameterized
+from flax import struct
+from flax.training import train_state
+
+import distribute
+from distribute import testing
+
+TESTDATA = pathlib.Path(__file__).parent / "testdata"
+Phase = enum.Enum("Phase", "WARM MAIN")
+
+
+class Table(dict):
+    pass
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int = 0
+    losses: list = dataclasses.field(default_factory=list)
+    phase: Phase = Phase.WARM
+    weights: Any = None
+
+
+@struct.dataclass
+class Frozen:
+    best: float
+    weights: Any
+    epoch: int = struct.field(pytree_node=False)
+
+
+def variables(tree):
+    with distribute.MirroredStrategy().scope():
+        return distribute.variables(tree)
+
+
+def named(value, *names):
+    return variables({name: {"w": value, "b": value} for name in names})
+
+
+class StateTest(testing.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.directory = pathlib.Path(self.create_tempdir(), "run")
+
+    def save(self, state, change=lambda: None):
+        with distribute.CheckpointManager(self.directory, state) as manager:
+            change()
+            manager.save(1)
+
+    def restored(self, state):
+        self.assertEqual(distribute.CheckpointManager(self.directory, state).restore(), 1)
+        return state
+
+    @parameterized.parameters(
+        (lambda: collections.defaultdict(list),), (collections.Counter,), (Table,)
+    )
+    def test_a_dict_subclass(self, make):
+        saved, mixed = make(), make()
+        saved["loss"], saved[3], mixed["w"], mixed["n"] = [2.0, 1.0], 4, variables(1.0), 5
+        self.save({"own": saved, "inner": {"x": saved}, "mixed": mixed})
+        own, mixed["w"], mixed["n"] = make(), variables(0.0), 0
+        state = self.restored({"own": own, "inner": {}, "mixed": mixed})
+        self.assertIs(state["own"], own)
+        self.assertEqual([repr(own), repr(state["inner"]["x"])], [repr(saved)] * 2)
+        self.assertIs(type(state["inner"]["x"]), type(saved))
+        self.assertEqual((mixed["w"].numpy(), mixed["n"]), (1, 5))
+
+    def test_types_that_are_made_in_a_function(self):
+        def make():
+            return collections.defaultdict(lambda: collections.defaultdict(lambda: 7))
+
+        pair, saved = collections.namedtuple("Pair", "a b"), make()
+        saved["train"]["loss"] = [pair(1, 2)]
+        self.save({"log": saved})
+        log = self.restored({"log": make()})["log"]
+        self.assertEqual((log["train"]["loss"][0].b, log["train"]["other"]), (2, 7))
+
+    def test_dataclasses(self):
+        rows = [Progress(1), {2, 3}, collections.deque([4], 2)]
+        self.save(
+            {
+                "plain": Progress(7, rows, Phase.MAIN, variables(1.0)),
+                "frozen": Frozen(0.9, variables(1.0), 3),
+            }
+        )
+        plain = Progress(weights=variables(0.0))
+        frozen = self.restored({"plain": plain, "frozen": Frozen(0, variables(0.0), 0)})["frozen"]
+        self.assertEqual((plain.step, repr(plain.losses), plain.phase), (7, repr(rows), Phase.MAIN))
+        self.assertEqual((frozen.best, frozen.epoch), (0.9, 3))
+        self.assertEqual((plain.weights.numpy(), frozen.weights.numpy()), (1, 1))
+        with self.assertRaisesRegex(TypeError, "Cannot save s/best, a list_iterator"):
+            self.save({"s": Frozen(iter([]), None, 0)})
+
+    def test_a_train_state(self):
+        def make(value, depth=2):
+            params = {f"layer_{i}": jnp.full(2, value) for i in range(depth)}
+            return train_state.TrainState.create(apply_fn=len, params=params, tx=optax.adam(1))
+
+        self.save({"s": make(1.0).replace(step=5)})
+        state = self.restored({"s": make(0.0)})["s"]
+        self.assertEqual((state.step, state.params["layer_1"].tolist()), (5, [1, 1]))
+        with self.assertRaisesRegex(ValueError, "s/params: 2 arrays in the checkpoint, but 3"):
+            self.restored({"s": make(0.0, 3)})
+
+    def test_keys_that_the_code_or_the_run_adds_or_removes(self):
+        state = {"meta": {"a": 1, "todo": 1}, "mixed": {"w": variables(1.0)}}
+
+        def run():
+            del state["meta"]["todo"]
+            state["meta"]["later"] = state["mixed"][2] = state["best"] = 3
+
+        self.save(state, run)
+        state = {"meta": {"a": 0, "todo": 1, "new": 5}, "mixed": {"w": variables(0.0)}}
+        manager = distribute.CheckpointManager(self.directory, state)
+        for _ in range(2):
+            manager.restore()
+            self.assertEqual(state["meta"], {"a": 1, "later": 3, "new": 5})
+            self.assertEqual((state["mixed"][2], state["best"]), (3, 3))
+            state["meta"]["after the checkpoint"] = 1
+        self.assertEqual(list(self.restored({"meta": {}})), ["meta"])
+
+    def test_inner_containers_change_in_place_even_if_shared(self):
+        self.save({"log": {"a": [1], "b": [2], "c": [1]}})
+        shared = []
+        log = self.restored({"log": dict.fromkeys("abc", shared)})["log"]
+        self.assertEqual(log, {"a": [1], "b": [2], "c": [1]})
+        self.assertEqual([x is shared for x in log.values()], [True, False, True])
+
+    def test_generators(self):
+        def make(seed):
+            kinds = np.random.RandomState, np.random.default_rng, random.Random
+            return [kind(seed) for kind in kinds]
+
+        self.save({"all": make(1)})
+        restored = self.restored({"all": make(2)})["all"]
+        self.assertEqual([x.random() for x in restored], [x.random() for x in make(1)])
+
+    def test_a_subtree(self):
+        self.save({"params": named(1.0, "embed", "trunk", "head")})
+        for state in [
+            {"params": named(0.0, "trunk")},
+            {f"params/{name}": tree for name, tree in named(0.0, "embed", "trunk").items()},
+        ]:
+            for leaf in distribute.read(self.restored(state)).values():
+                self.assertEqual(leaf.get("trunk", leaf), {"w": 1, "b": 1})
+        with self.assertRaisesRegex(ValueError, "params/trunk/b: in the checkpoint, but not"):
+            self.restored({"params/trunk": variables({"w": 0.0, "c": 0.0})})
+
+    @parameterized.parameters(
+        (["Dense_0", "Dense_1"], ["Dense_0"]),
+        (["block", "block_1"], ["block"]),
+        (["first", "middle", "last"], ["first", "last"]),
+    )
+    def test_a_model_of_another_depth_is_refused(self, deep, shallow):
+        self.save({"p": named(1.0, *deep), "list": variables([1.0, 1.0])})
+        for state in [{"p": named(0.0, *shallow)}, {"list": variables([0.0])}]:
+            with self.assertRaisesRegex(ValueError, "in the checkpoint, but not in the state"):
+                self.restored(state)
+
+    def test_records_and_defaultdicts_of_version_1_open(self):
+        shutil.copytree(TESTDATA / "version_1_records", self.directory)
+        state = {"s": Frozen(0.0, {"w": variables(0.0), "raw": np.zeros(2)}, 0)}
+        state["history"] = collections.defaultdict(list)
+        with self.assertLogs("absl", "WARNING") as logs:
+            self.restored(state)
+        self.assertIn("lacks ['s/best', 's/epoch']", logs.output[0])
+        self.assertAllEqual(distribute.read(state["s"].weights), {"w": 1, "raw": [1, 1]})
+        self.assertEqual(state["history"], {"loss": [2.0, 1.0]})
+
+    def test_version_2_opens(self):
+        shutil.copytree(TESTDATA / "version_2", self.directory)
+        state = {"s": Frozen(0.0, variables(np.zeros(4)), 0), "log": {"todo": 1}}
+        with self.assertRaisesRegex(ValueError, "key: differs among the 2 workers that saved it"):
+            self.restored(state | {"key": None})
+        self.restored(state)
+        self.assertEqual((state["s"].best, state["s"].epoch), (0.5, 3))
+        self.assertAllEqual(state["s"].weights.numpy(), np.arange(4))
+        expected = {
+            "losses": collections.defaultdict(list, a=[1]),
+            "last": collections.deque([2], 3),
+        }
+        self.assertEqual(repr(state["log"]), repr(expected))
