@@ -31,6 +31,13 @@ def _inverse_gaps(values: jax.Array) -> jax.Array:
     return jnp.where(_eye_like(gaps), 0, 1 / jnp.where(_eye_like(gaps), 1, gaps))
 
 
+def _drift(v: jax.Array, dv: jax.Array) -> jax.Array:
+    """The change of each column's phase that `dv` makes at the entry which must stay real."""
+    fixed = stock.leading(lax.stop_gradient(v).mT).mT
+    entry, change = (jnp.where(fixed, x, 0).sum(-2, keepdims=True) for x in (v.real, dv.imag))
+    return lax.complex(jnp.zeros_like(entry), change / entry)
+
+
 @jax.custom_jvp
 def lu(a: jax.Array) -> Arrays:
     return tuple(primitives.lu_p.bind(a))
@@ -82,6 +89,8 @@ def _eigh_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     (da,) = tangents
     change = _dot(adjoint(v), _dot((da + adjoint(da)) / 2, v))
     dv = _dot(v, _inverse_gaps(w).astype(v.dtype) * change)
+    if jnp.iscomplexobj(v):
+        dv -= v * _drift(v, dv)
     return (w, v), (_diagonal(change.real), dv)
 
 
@@ -120,4 +129,7 @@ def _svd_jvp(
         du += (da_v - _dot(u, change)) / values
     if a.shape[-2] < a.shape[-1]:
         dv += (_dot(adjoint(da), u) - _dot(v, adjoint(change))) / values
+    if jnp.iscomplexobj(a):
+        drift = _drift(u, du) if a.shape[-2] < a.shape[-1] else _drift(v, dv)
+        du, dv = du - u * drift, dv - v * drift
     return (s, u, vh), (ds, du, adjoint(dv))

@@ -7,20 +7,8 @@ from absl.testing import parameterized
 
 from xla_py.linalg import checks, decompositions
 
-
-def projectors(v):
-    """Each column times its adjoint, which does not depend on the column's phase."""
-    return v[..., :, None, :] * v[..., None, :, :].conj()
-
-
-def eigh(a, **options):
-    w, v = decompositions.eigh(a, **options)
-    return w, projectors(v)
-
-
-def svd(a, **options):
-    u, s, vh = decompositions.svd(a, full_matrices=False, **options)
-    return s, u[..., :, None, :] * vh.mT[..., None, :, :]
+eigh = decompositions.eigh
+svd = functools.partial(decompositions.svd, full_matrices=False)
 
 
 def solve(a):
@@ -35,6 +23,7 @@ CASES = [
     ("eigh", eigh, (3, 3)),
     ("eigh_of_a_triangle", functools.partial(eigh, UPLO="U", symmetrize_input=False), (3, 3)),
     ("svd_tall", svd, (5, 3)),
+    ("svd_square", svd, (3, 3)),
     ("svd_wide", svd, (2, 4)),
     ("svd_hermitian", functools.partial(svd, hermitian=True), (3, 3)),
     ("singular_values", functools.partial(decompositions.svd, compute_uv=False), (4, 3)),

@@ -33,12 +33,16 @@ def guard(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     return safe, jnp.where(finite, factor, jnp.nan)
 
 
-def phases(rows: jax.Array) -> jax.Array:
-    """The unit number for each row that makes the first of its largest entries positive."""
+def leading(rows: jax.Array) -> jax.Array:
+    """True at the first of the largest entries of each row."""
     size = abs(rows) ** 2
     large = size >= size.max(-1, keepdims=True) * (63 / 64)
-    first = indices(rows)[1] == lax.argmax(large, rows.ndim - 1, jnp.int32)[..., None]
-    return jnp.sign(jnp.where(first, rows, 0).sum(-1, keepdims=True)).conj()
+    return indices(rows)[1] == lax.argmax(large, rows.ndim - 1, jnp.int32)[..., None]
+
+
+def phases(rows: jax.Array) -> jax.Array:
+    """The unit number for each row that makes its leading entry positive."""
+    return jnp.sign(jnp.where(leading(rows), rows, 0).sum(-1, keepdims=True)).conj()
 
 
 def lu(a: jax.Array) -> tuple[jax.Array, ...]:
