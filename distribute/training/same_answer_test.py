@@ -111,6 +111,24 @@ class SameAnswerTest(testing.TestCase):
         expected = jax.grad(score)(x, lambda x: (x.mean((0, 1)), x.var((0, 1))))
         self.assertAllClose(strategy.gather(slope, 0), expected, atol=2e-3)
 
+    @parameterized.parameters(np.float32, np.complex64)
+    def test_the_variance_and_two_derivatives_match_numpys(self, dtype):
+        strategy = self.mirrored(2)
+        x = np.array([1, 2 + 1j, 4 - 3j])
+        x = (x if dtype is np.complex64 else x.real).astype(dtype)
+
+        def derivatives(x, variance):
+            return variance(x), jax.jvp(jax.grad(variance), (x,), (x**2,))
+
+        def ours(x):
+            # Each replica takes half, so that the variance counts once.
+            return derivatives(x, lambda x: statistics.moments(x, 0)[1] / 2)
+
+        half, slopes = strategy.run(ours, (self.batch(strategy, x),))
+        self.assertEqual(strategy.experimental_local_results(half)[0].dtype, np.float32)
+        actual = strategy.reduce("SUM", half, None), strategy.gather(slopes, 0)
+        self.assertAllClose(actual, jax.jit(lambda x: derivatives(x, jnp.var))(x), atol=1e-5)
+
     def test_a_row_gets_the_same_key_on_any_number_of_replicas(self):
         def keys(replicas, sizes):
             strategy = self.mirrored(replicas)

@@ -43,7 +43,13 @@ def moments(
         count = jnp.maximum(total(combining.widened(kept)), 1)
     # Two passes, because the mean of the squares loses a small variance around a large mean.
     center = total(masked(wide)) / count
-    variance = total(jnp.square(masked(wide - jax.lax.stop_gradient(center)))) / count
+    # Any fixed point gives the same function. With one, the backward sums can travel together.
+    fixed = jax.lax.stop_gradient(center)
+    variance = total(_square(masked(wide - fixed))) / count - _square(center - fixed)
     if not keepdims:
         center, variance = center.squeeze(axes), variance.squeeze(axes)
-    return combining.like(center, x), combining.like(variance, x)
+    return combining.like(center, x), combining.like(variance, x).real
+
+
+def _square(x: jax.Array) -> jax.Array:
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
