@@ -27,6 +27,7 @@ py_library(
         ":rows",
         "//third_party/py/equinox",
         "//third_party/py/jax",
+        "//xla_py/tracing:frames",
     ],
 )
 
@@ -41,6 +42,7 @@ py_library(
         ":rows",
         "//third_party/py/jax",
         "//third_party/py/keras",
+        "//xla_py/rows:copies",
     ],
 )
 
@@ -100,7 +102,9 @@ py_library(
         "//distribute/training:statistics",
         "//third_party/py/jax",
         "//third_party/py/numpy",
-        "//xla_py/replicas:mixing",
+        "//xla_py/collectives:ops",
+        "//xla_py/rows:proof",
+        "//xla_py/tracing:frames",
         "//xla_py/tracing:placement",
     ],
 )

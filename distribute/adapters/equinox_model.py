@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from distribute.adapters import rows
 from distribute.adapters.model import Arguments, Model, rebased
+from xla_py.tracing import frames
 
 
 class EquinoxModel(Model):
@@ -49,10 +50,19 @@ class EquinoxModel(Model):
         args, kwargs = jax.tree.map(lambda x: x[0] if rows.has_rows(x) else x, row)
         if self._takes_key:
             kwargs = {"key": key} | kwargs
-        if state is None:
-            outputs = module(*args, **kwargs)
-        else:
-            outputs, state = module(*args, state, **kwargs)
+        try:
+            # The replicas' axis is called "batch" too, which is how Equinox names the rows'.
+            with frames.without_replica_axis():
+                results = module(*args, *([] if state is None else [state]), **kwargs)
+        except NameError as error:
+            if "axis name" not in str(error):
+                raise
+            raise ValueError(
+                "The module mixes the rows of its batch by a collective over a named axis, but a "
+                "replica has only some of them. For a mean over all rows, write "
+                "distribute.moments(x[None], 0)[0], or combine the rows after apply."
+            ) from error
+        outputs, state = (results, None) if state is None else results
         return jax.tree.map(lambda x: jnp.expand_dims(x, 0), outputs), state
 
 

@@ -9,6 +9,7 @@ import keras
 
 from distribute.adapters import rows
 from distribute.adapters.model import Arguments, Model
+from xla_py.rows import copies
 
 
 class KerasModel(Model):
@@ -39,6 +40,10 @@ class KerasModel(Model):
         # The random stream takes the place of the layers' seeds.
         state = [None if v.name == "seed_generator_state" else v.value for v in self._others]
         super().__init__([v.value for v in model.trainable_variables], state, seed)
+
+    def apply(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        results = super().apply(params, *args, **kwargs)
+        return (results[0], copies.repeated(results[1])) if kwargs.get("return_losses") else results
 
     def _train(self, params: Any, state: Any, key: jax.Array, row: Arguments) -> tuple[Any, Any]:
         args, kwargs = row[0], {"training": True} | row[1]

@@ -15,6 +15,9 @@ from distribute.adapters.model import Arguments, Model
 class LinenModel(Model):
     """Pass the module's own switch, such as `train=True`, to `apply` and to `predict`.
 
+    What the module sows is not state. `apply(..., mutable=["losses"])` returns it after the
+    outputs, as Linen does.
+
     Args:
       variables: what `module.init` returned. `unwrap` returns the same form.
       rngs: the names of the random streams that the module draws from.
@@ -39,17 +42,42 @@ class LinenModel(Model):
 
     def _train(self, params: Any, state: Any, key: jax.Array, row: Arguments) -> tuple[Any, Any]:
         rngs = dict(zip(self._rngs, jax.random.split(key, len(self._rngs)), strict=True))
+        args, kwargs = row[0], dict(row[1])
+        wanted = kwargs.pop("mutable", [])
+        wanted = [wanted] if isinstance(wanted, str) else wanted
+        if not isinstance(wanted, list | tuple):
+            raise ValueError(f"mutable must name the collections to return, got {wanted!r}.")
         with nn.intercept_methods(_intercept):
             outputs, new = self._module.apply(
-                self._assemble(params, state), *row[0], rngs=rngs, mutable=list(state), **row[1]
+                self._assemble(params, state), *args, rngs=rngs, mutable=[*state, *wanted], **kwargs
             )
-        return outputs, jax.tree.structure(state).unflatten(jax.tree.leaves(new))
+        kept, sown = _without_sown(state, new)
+        if wanted:
+            outputs = outputs, {name: sown.get(name, {}) for name in wanted}
+        return outputs, jax.tree.structure(state).unflatten(jax.tree.leaves(kept))
 
     def _infer(self, params: Any, state: Any, batch: Arguments) -> Any:
         return self._module.apply(self._assemble(params, state), *batch[0], **batch[1])
 
     def _assemble(self, params: Any, state: Any) -> dict[str, Any]:
         return {"params": params, **state}
+
+
+def _without_sown(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Splits `new` into the variables of `old`, and what this pass has added to them."""
+    kept, sown = {}, {}
+    for name, value in new.items():
+        before = old.get(name)
+        if name not in old:
+            sown[name] = value
+        elif isinstance(before, Mapping):
+            kept[name], added = _without_sown(before, value)
+            sown |= {name: added} if added else {}
+        elif isinstance(before, tuple | list) and len(value) > len(before):
+            kept[name], sown[name] = before, value[len(before) :]
+        else:
+            kept[name] = value
+    return kept, sown
 
 
 def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

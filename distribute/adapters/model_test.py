@@ -125,13 +125,17 @@ class LinenTest(AdapterCase):
         ),
         (lambda self, x: x - x.mean(0), (ONES[:1],), "mixes the rows"),
         (lambda self, x: x / x.std(), (ONES,), "mixes the rows"),
-        (lambda self, x: (x @ x.T).max(1), (ONES,), "by dot_general"),
-        (lambda self, x: abs(x[:, None] - x).sum((1, 2)), (ONES,), "by sub"),
+        (lambda self, x: (x @ x.T).max(1), (ONES,), "by reduce_max"),
+        (lambda self, x: abs(x[:, None] - x).sum((1, 2)), (ONES,), "by reduce_sum"),
         (lambda self, x: x + jnp.roll(x, 1, 0), (ONES,), "mixes the rows"),
         (lambda self, x: x + x[::-1], (ONES,), "by rev"),
         (lambda self, x: x.cumsum(0), (ONES,), "by cumsum"),
         (lambda self, x: x[(jnp.arange(len(x)) + 1) % len(x)], (ONES,), "by gather"),
-        (lambda self, x: jax.lax.scan(lambda a, b: (a + b, a), 0.0, x[:, 0])[1], (ONES,), "scan"),
+        (lambda self, x: jax.lax.scan(lambda a, b: (a + b, a), 0.0, x[:, 0])[1], (ONES,), "loop"),
+        (lambda self, x: x / len(x), (ONES,), "their number, by div at .*model_test"),
+        (lambda self, x: (x, x.mean() ** 2), (ONES,), "a mean over the rows"),
+        (lambda self, x: x - distribute.moments(x.T, 0)[0][:, None], (ONES,), "a statistic"),
+        (lambda self, x: self.put_variable("s", "last", 1.0 * len(x)), (ONES,), "their number"),
         (lambda self, x, y: x, (ONES, ONES[:3]), "one number of rows"),
         (lambda self, x: self.put_variable("s", "last", x.sum()), (ONES,), "a single row"),
     )
@@ -158,6 +162,52 @@ class LinenTest(AdapterCase):
         model = adapters.LinenModel(Net(), initial)
         actual = distribute.function(lambda: model.apply(model.params, *args))()
         self.assertAllClose(actual, jax.jit(Net().apply)(initial, *args), atol=1e-4)
+
+    @parameterized.named_parameters(
+        ("the_global_length", lambda self, x, y: 2 * x if len(x) == 5 else x, 5),
+        ("one_row_on_each_replica", lambda self, x, y: x - y[0], 2),
+    )
+    def test_refuses_what_no_piece_shows(self, call, rows):
+        model = adapters.LinenModel(type("Net", (nn.Module,), {"__call__": call})(), {"params": {}})
+        with self.assertRaisesRegex(ValueError, "mixes the rows"):
+            self.passes(lambda *piece: (model.apply({}, *piece), ()), X[:rows], X[:rows])
+
+    def test_what_is_sown_is_returned_on_request(self):
+        class Net(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                y = nn.BatchNorm(False)(nn.Dense(4463)(x))[..., :2]
+                self.sow("losses", "activity", jnp.abs(y).mean())
+                self.sow("intermediates", "y", y)
+                return y
+
+        initial = jax.jit(Net().init)(KEY, X)
+        model = adapters.LinenModel(Net(), initial)
+        wanted = ["losses", "intermediates"]
+
+        def ours(x):
+            _, sown = model.apply(model.params, x, mutable=wanted)
+            loss = distribute.compute_average_loss(*sown["losses"]["activity"])
+            return (model.apply(model.params, x), *sown["intermediates"]["y"]), loss
+
+        y, sown = jax.jit(lambda: Net().apply(initial, X, mutable=True))()
+        expected = (y, y), sown["losses"]["activity"][-1]
+        self.assertAllClose(self.passes(ours, X)[1], expected, atol=1e-4)
+        self.assertAllEqual(model.unwrap()["losses"], initial["losses"])
+
+    def test_a_gradient_penalty_through_batch_norm(self):
+        net = nn.Sequential([nn.Dense(2), nn.BatchNorm(False), jnp.tanh])
+        initial = jax.jit(net.init)(KEY, X)
+        model = adapters.LinenModel(net, initial)
+
+        def slopes(apply, params, x):
+            return jax.grad(lambda x: apply(params, x).sum())(x) ** 2
+
+        def library(params, x):
+            return net.apply(initial | {"params": params}, x, mutable=True)[0]
+
+        ours = functools.partial(slopes, model.apply)
+        self.assert_like_library(model, ours, lambda p, _, x: (slopes(library, p, x), ()), (), X)
 
     def test_refuses_bare_params(self):
         with self.assertRaisesRegex(ValueError, "all that module.init returned"):
@@ -240,6 +290,22 @@ class EquinoxTest(AdapterCase):
         self.assert_drops_by_row(model := adapters.EquinoxModel(eqx.nn.Dropout(0.5)))
         self.assertAllEqual(model.predict(ONES), ONES)
 
+    @parameterized.parameters(
+        lambda x: x - jax.lax.pmean(x, "batch"), lambda x: x / jax.lax.psum(1, "batch")
+    )
+    def test_the_name_of_the_rows_does_not_reach_the_replicas(self, layer):
+        model = adapters.EquinoxModel(eqx.nn.Lambda(layer))
+        for call in (functools.partial(model.apply, model.params), model.predict):
+            with self.assertRaisesRegex(ValueError, "distribute.moments"):
+                self.passes(lambda x, call=call: (call(x), ()), X)
+
+    def test_a_users_layer_can_take_global_moments(self):
+        model = adapters.EquinoxModel(
+            eqx.nn.Lambda(lambda x: x - distribute.moments(x[None], 0)[0])
+        )
+        (y, _), _ = self.passes(lambda x: (model.apply(model.params, x), ()), X)
+        self.assertAllClose(y, X - X.mean(0), atol=1e-5)
+
 
 class KerasTest(AdapterCase):
     def test_batch_norm_and_losses(self):
@@ -275,6 +341,34 @@ class KerasTest(AdapterCase):
         net = keras.Sequential([keras.Input((64,)), keras.layers.Dropout(0.5)])
         self.assert_drops_by_row(model := adapters.KerasModel(net))
         self.assertAllEqual(model.predict(ONES), ONES)
+
+    def test_a_loss_that_is_summed_over_the_rows_is_refused(self):
+        class Activity(keras.Layer):
+            def call(self, x):
+                self.add_loss(keras.ops.sum(x))
+                return x
+
+        model = adapters.KerasModel(keras.Sequential([keras.Input((64,)), Activity()]))
+        with self.assertRaisesRegex(ValueError, "at .*model_test.* a mean over the rows"):
+            self.passes(lambda x: model.apply([], x, return_losses=True), ONES)
+
+    def test_a_penalty_counts_once_or_is_refused(self):
+        layer = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer="l2")
+        model = adapters.KerasModel(keras.Sequential([keras.Input((64,)), layer]))
+
+        def gradient(combine):
+            def loss(params, x):
+                _, losses = model.apply(params, x, return_losses=True)
+                return distribute.scale_regularization_loss(combine(losses))
+
+            params = jax.tree.map(np.asarray, model.params)
+            return self.passes(lambda x: ((), jax.grad(loss)(params, x)), ONES)[0][1][0]
+
+        for combine in (jnp.mean, lambda losses: losses[0]):
+            self.assertAllClose(gradient(combine), np.full((64, 1), 0.02))
+        for combine in (jnp.asarray, jnp.sum, sum):
+            with self.assertRaisesRegex(ValueError, "once for each row"):
+                gradient(combine)
 
     def test_refuses(self):
         layer = keras.layers.Dense(1, kernel_initializer="ones", kernel_constraint="non_neg")

@@ -1,5 +1,6 @@
 """Runs a model on each row by itself, which makes its random numbers independent of the split."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 from distribute import combining, scopes
 from distribute.training import statistics
 from distribute.training.random_stream import RandomStream
-from xla_py.replicas import mixing
-from xla_py.tracing import placement
+from xla_py.collectives import ops
+from xla_py.rows import proof
+from xla_py.tracing import frames, placement
 
 _AXIS = "distribute_rows"
 
@@ -26,12 +28,11 @@ def map_rows(
     """Vectorizes `outputs, state = fn(key, row)`, where a row is a batch of length 1.
 
     The outputs are joined. The state must be the same for all rows, and comes once. Without
-    `random` the key is None. A `fn` that takes longer batches is refused if it mixes their rows.
+    `random` the key is None. A `fn` that takes longer batches must be proved to give the same
+    for the global batch.
     """
     leaves, structure = jax.tree.flatten(batch)
     columns = _columns(leaves)
-    # In a batch of one row, what all rows share looks like a column too. The first surely is one.
-    suspects = [i == 0 or len(column) > 1 for i, column in enumerate(columns.values())]
 
     def call(key: jax.Array | None, *values: jax.Array) -> tuple[Any, Any]:
         given = dict(zip(columns, values, strict=True))
@@ -40,13 +41,10 @@ def map_rows(
 
     def on_row(key: jax.Array | None, row: list[jax.Array]) -> tuple[Any, Any]:
         outputs, state = call(key, *(x[None] for x in row))
-        outputs = jax.tree.map(_only_row, outputs)
-        if takes_batches and (mixer := mixing.find(lambda *x: call(key, *x)[0], row, suspects)):
-            raise ValueError(
-                f"The model mixes the rows of its batch, by {mixer}. In apply it sees one row at a "
-                "time. Use distribute.moments, or return the rows and combine them after apply."
-            )
-        return outputs, _shared(state)
+        outputs, state = jax.tree.map(_only_row, outputs), _shared(state)
+        if takes_batches:
+            _prove(call, key, [*columns.values()])
+        return outputs, state
 
     keys = random.per_row(columns) if random else None
     with scopes.setting(scopes.rows_axis, _AXIS):
@@ -87,6 +85,61 @@ def _columns(leaves: list[Any]) -> dict[int, Any]:
             "of length 1."
         )
     return {i: x for i, x in arrays.items() if len(x) == max(lengths)}
+
+
+def _prove(call: Callable[..., tuple[Any, Any]], key: Any, columns: list[Any]) -> None:
+    """Refuses `call` unless one row at a time gives what the global batch would."""
+
+    def trace(lengths: Sequence[int]) -> Any:
+        types = [
+            jax.ShapeDtypeStruct((length, *x.shape[1:]), jax.typeof(x).dtype)
+            for length, x in zip(lengths, columns, strict=True)
+        ]
+        return jax.make_jaxpr(call, return_shape=True)(key, *types)
+
+    own = len(columns[0])
+    replica = frames.replica()
+    if replica and replica.rows and replica.all_rows:
+        length = max(own * replica.all_rows // replica.rows, 2)
+    else:
+        length = max(own * combining.num_active(), 2)
+    single, (outputs, _) = trace([1] * len(columns))
+    failures = []
+    for shared in _guesses(len(columns)) if own == 1 else [()]:
+        try:
+            whole, _ = trace([1 if i in shared else length for i in range(len(columns))])
+            proof.prove(whole, single, length, len(jax.tree.leaves(outputs)))
+        except (proof.Unproved, TypeError, ValueError) as error:
+            failures.append(error)
+            continue
+        for i in shared if replica else ():
+            ops.agreed(jnp.asarray(columns[i]), _refusal(failures[0]))
+        return
+    if isinstance(failures[0], proof.Unproved):
+        raise ValueError(_refusal(failures[0])) from None
+    failures[0].add_note(f"This is the model's own call on a batch of {length} rows.")
+    raise failures[0]
+
+
+def _guesses(count: int) -> list[tuple[int, ...]]:
+    """Which arrays all rows might share. On a replica with one row they look like the others."""
+    others = range(1, count)
+    few = (each for size in range(count - 1) for each in itertools.combinations(others, size))
+    return [*itertools.islice(few, 16), tuple(others)]
+
+
+def _refusal(cause: Exception) -> str:
+    stack = cause.frames() if isinstance(cause, proof.Unproved) else []
+    inside = itertools.takewhile(lambda frame: not frame.function_name.endswith("._train"), stack)
+    # The user's own layer, or else the library's.
+    frame = min(inside, key=lambda frame: "site-packages" in frame.file_name, default=None)
+    line = f" at {frame.file_name}:{frame.start_line}" if frame else ""
+    return (
+        f"As far as can be proved, the model mixes the rows of its batch or depends on their "
+        f"number, by {cause}{line}. In apply it sees one row at a time, and a scalar result must "
+        "be a mean over the rows. Use distribute.moments, or return the rows and combine them "
+        "after apply."
+    )
 
 
 def _only_row(output: Any) -> Any:

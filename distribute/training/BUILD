@@ -54,6 +54,7 @@ py_library(
         "//distribute:combining",
         "//distribute:weighting",
         "//third_party/py/jax",
+        "//xla_py/rows:copies",
     ],
 )
 
@@ -104,7 +105,7 @@ py_library(
         "//distribute:combining",
         "//distribute:scopes",
         "//third_party/py/jax",
-        "//xla_py/replicas:mixing",
+        "//xla_py/rows:graph",
     ],
 )
 

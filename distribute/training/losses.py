@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from distribute import combining, weighting
+from xla_py.rows import copies
 
 
 def compute_average_loss(
@@ -49,6 +50,11 @@ def compute_average_loss(
 
 def scale_regularization_loss(regularization_loss: Any) -> jax.Array:
     """This replica's share of a loss that every replica computes, so that it counts once."""
+    copies.require_once(
+        regularization_loss,
+        "scale_regularization_loss got a Keras model's losses, which come once for each row. Add "
+        "them to each row's loss, or pass them to compute_average_loss.",
+    )
     return jnp.sum(jnp.asarray(regularization_loss)) / combining.num_active()
 
 

@@ -124,7 +124,7 @@ class SameAnswerTest(testing.TestCase):
             # Each replica takes half, so that the variance counts once.
             return derivatives(x, lambda x: statistics.moments(x, 0)[1] / 2)
 
-        half, slopes = strategy.run(ours, (self.batch(strategy, x),))
+        half, slopes = strategy.run(ours, tuple(strategy.experimental_distribute_dataset([x])))
         self.assertEqual(strategy.experimental_local_results(half)[0].dtype, np.float32)
         actual = strategy.reduce("SUM", half, None), strategy.gather(slopes, 0)
         self.assertAllClose(actual, jax.jit(lambda x: derivatives(x, jnp.var))(x), atol=1e-5)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from distribute import combining, scopes
-from xla_py.replicas import mixing
+from xla_py.rows import graph
 
 
-@jax.named_scope(mixing.ALL_ROWS)
+@jax.named_scope(graph.ALL_ROWS)
 def moments(
     x: Any, axis: combining.Axes, *, keepdims: bool = False, where: Any = None
 ) -> tuple[jax.Array, jax.Array]:

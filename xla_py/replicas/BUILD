@@ -39,16 +39,6 @@ py_library(
 )
 
 py_library(
-    name = "mixing",
-    srcs = ["mixing.py"],
-    deps = [
-        ":flow",
-        "//third_party/py/jax",
-        "//xla_py/tracing:jaxprs",
-    ],
-)
-
-py_library(
     name = "partition",
     srcs = ["partition.py"],
     deps = [
@@ -101,6 +91,7 @@ py_library(
         ":program",
         ":variants",
         "//xla_py/collectives:group",
+        "//xla_py/rows:copies",
         "//xla_py/tracing:cells",
         "//xla_py/tracing:executable",
         "//xla_py/tracing:fingerprint",

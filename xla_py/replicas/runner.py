@@ -9,6 +9,7 @@ from xla_py.collectives.group import Group
 from xla_py.replicas import program as program_lib
 from xla_py.replicas import variants as variants_lib
 from xla_py.replicas.pieces import Pieces
+from xla_py.rows import copies
 from xla_py.tracing import executable, frames, placement, staging
 from xla_py.tracing.cells import Cell
 from xla_py.tracing.fingerprint import fingerprint
@@ -57,6 +58,8 @@ def run(
         )
     name = getattr(fn, "__name__", "run")
     variants = variants_lib.trace(group, owner, fn, args, pieces)
+    for trace in variants.traces:
+        copies.check(trace.jaxpr)
     written, read = staging.touched(variants.traces)
     inputs = [c for trace in variants.traces for c in program_lib.constants(trace)] + list(args)
     inputs = [placement.usable_on(group.mesh, value) for value in inputs]

@@ -63,6 +63,7 @@ def trace(
             return 1  # Each replica has a single example, or no input at all.
         return lengths.pop() if len(lengths) == 1 else None
 
+    counts = [rows(replica) or 0 for replica in active]
     # A trace stops at the first survey that has no answer yet. Once all have stopped there, the
     # answer is known and they start again.
     answers: list[tuple[Any, ...]] = []
@@ -73,6 +74,7 @@ def trace(
                 owner, group.mesh, group.axis, active, rows(replica),
                 answers=iter(answers) if len(order) > 1 else None,
                 attempt=object() if answers else len(order) > 1,
+                all_rows=sum(counts) if all(counts) else 0,
             )  # fmt: skip
             used.append(view)
             try:

@@ -26,6 +26,7 @@ class Replica:
       rows: the length of this replica's batch, where its arguments agree on one.
       answers: the results of the `survey` calls still to come. None if all shapes are equal.
       attempt: keeps JAX from reusing a trace that took earlier answers.
+      all_rows: the sum of `rows` over the active replicas, or 0 if one has no such number.
     """
 
     owner: Hashable
@@ -35,6 +36,7 @@ class Replica:
     rows: int | None
     answers: Iterator[tuple[Any, ...]] | None = dataclasses.field(compare=False)
     attempt: Hashable
+    all_rows: int = dataclasses.field(default=0, compare=False)
 
     @property
     def size(self) -> int:
@@ -96,6 +98,17 @@ def entered(frame: Frame) -> Iterator[None]:
         sizes = [(axis, len(frame.replica.active))]
         with jax.sharding.use_abstract_mesh(manual), core.extend_axis_env_nd(sizes):
             yield
+
+
+@contextlib.contextmanager
+def without_replica_axis() -> Iterator[None]:
+    """Hides the replicas from `jax.lax`'s collectives. Ours still work."""
+    view, axes = replica(), core.get_axis_env()
+    core.trace_ctx.set_axis_env(axes.pop_pure(view.axis) if view else axes)
+    try:
+        yield
+    finally:
+        core.trace_ctx.set_axis_env(axes)
 
 
 def settings() -> Hashable:
