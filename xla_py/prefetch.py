@@ -76,6 +76,12 @@ class Prefetcher(Generic[T]):
         # Once raised, an exception holds the frames of all callers, so none may stay here.
         raise reader.take_error()
 
+    def settle(self) -> None:
+        """Returns when the source will not be read again until an item is taken."""
+        reader = self._reader
+        with reader.changed:
+            reader.changed.wait_for(lambda: len(reader.items) >= reader.depth or reader.ended)
+
 
 @atexit.register
 def _stop_all() -> None:

@@ -1,6 +1,7 @@
 """The state that an input library keeps of its own position, as text. Nothing is pickled."""
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,9 @@ def _encode(node: Any) -> Any:
     if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biufU":
         kind = "array" if isinstance(node, np.ndarray) else "scalar"
         return [kind, [node.ravel().tolist(), node.dtype.str, node.shape]]
+    if hasattr(node, "__dlpack__") and not isinstance(node, np.ndarray):
+        library = getattr(node, "__array_namespace__", lambda: sys.modules[type(node).__module__])()
+        return ["tensor", [library.__name__, _encode(np.asarray(node))]]
     if node is None or isinstance(node, bool | int | float | str):
         return node
     if isinstance(node, bytes):
@@ -55,6 +59,8 @@ def _decode(data: Any) -> Any:
         case ["array" | "scalar" as kind, [values, dtype, shape]]:
             array = np.array(values, dtype).reshape(shape)
             return array if kind == "array" else array[()]
+        case ["tensor", [library, array]]:
+            return sys.modules[library].asarray(_decode(array))
         case ["bytes", text]:
             return text.encode("latin-1")
         case ["dict", pairs]:

@@ -68,6 +68,12 @@ class Pass:
             self.taken += 1
         return step.batch
 
+    def settle(self) -> None:
+        """Waits until its thread has stopped reading ahead."""
+        if not self.is_drained and isinstance(self._steps, prefetch.Prefetcher):
+            with self._job.waiting_for(self._channel):
+                self._steps.settle()
+
     def close(self) -> None:
         self._channel.close()
 
@@ -126,6 +132,9 @@ class Position:
             # A loop that left batches was an epoch if the same line begins the next one.
             if current and not current.counted and (current.path == path or self._is_over(current)):
                 self.end(current)
+            if self._source.stream and self._source.stream.has_state:
+                for look in self._unsure.values():  # The source is about to be moved back.
+                    look.settle()
         self._looks += within or again
         start = Place(self._next.number + self._looks) if within or again else self._next
         reader = self._begin(start)

@@ -59,7 +59,7 @@ class Source:
         return bool(self.stream and self.stream.one_pass)
 
     def can_seek(self, marks: list[Any] | None) -> bool:
-        return bool(marks and all(mark.get("anchor") for mark in marks))
+        return bool(marks and all(mark.get("start") for mark in marks))
 
     def check(self, saved: list[Any] | None, now: list[Any] | None) -> None:
         """Raises unless the same rows came before both places."""
@@ -185,7 +185,7 @@ def _batches(
     stream: streams.Stream, job: Job, channel: Channel, start: Place, per_step: int
 ) -> Iterator[streams.Batch]:
     mark = _own(start.marks, job.worker_id) if start.position else None
-    return stream.read(mark, start.position * per_step, lambda: channel.state.closed)
+    return stream.read(start.number, mark, start.position * per_step, lambda: channel.state.closed)
 
 
 def _end(stream: streams.Stream, channel: Channel) -> Step:

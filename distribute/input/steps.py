@@ -122,8 +122,8 @@ def place_unknown(
             shapes = [types[r][i][1] if r in types else None for r in range(group.size)]
             own = {replica: leaves[i] for replica, leaves in local.leaves.items()}
             placed.append(values.from_host(group, pieces_lib.of(shapes, is_batch=True), dtype, own))
-        after = marks and marks.update([each["mark"] if each else None for each in descriptions])
-        yield Step(known[key].unflatten(placed), advance, after)
+        news = [each["mark"] if each else None for each in descriptions]
+        yield Step(known[key].unflatten(placed), advance, marks.update(news) if marks else None)
 
 
 def _agreed_types(descriptions: list[Any]) -> dict[int, Any]:

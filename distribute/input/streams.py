@@ -1,5 +1,6 @@
 """Reads an iterable of batches from a saved place, and checks that it is the same place."""
 
+import contextlib
 import itertools
 import threading
 import zlib
@@ -12,12 +13,14 @@ from distribute.dtensor import host_batch
 from distribute.input import own_state
 
 # JSON data for a place in a pass. It has how many `batches` came before it, and their `sums`: the
-# number of rows and then a checksum for each leaf. `anchor` is the source's own state at a recent
-# place, with that place's batches and sums, and `start` is its state before the pass.
+# number of rows and then a checksum for each leaf. The rest are the source's own states: `start`
+# before the pass, `opened` once it has an iterator, and `anchor` at a recent place, with that
+# place's batches and sums.
 Mark = dict[str, Any]
 
-_SUMMED_BYTES = 1 << 15  # Of each leaf of a batch. Another order shows in the first rows.
+_SUMMED_BYTES = 1 << 11  # Of each leaf of a batch. Another order shows in the first rows.
 _STATE_BYTES_PER_BATCH = 1 << 10  # A larger state is taken less often.
+_ANCHOR_ROWS = 4  # So many must follow an anchor, since one or two could match by chance.
 _KEPT_LABELS = 256
 _TELLING_CHANGES = 16
 
@@ -37,18 +40,31 @@ class Stream:
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._iterable = iterable
         self.one_pass = isinstance(iterable, Iterator)
-        self.has_state = own_state.exists(iterable)
-        self._lock = threading.RLock()  # The thread of a dropped pass may still be reading.
+        # A PyTorch DataLoader has no state, but the generator that shuffles for it has.
+        keepers = iterable, getattr(iterable, "generator", None)
+        self._keeper = next(filter(own_state.exists, keepers), None)
+        self.has_state = self._keeper is not None
+        # The thread of a dropped pass may still be reading when a state is loaded.
+        self._lock = threading.RLock() if self.has_state else contextlib.nullcontext()
+        self._began: tuple[int, str | None] = -1, None  # A pass's number, and the state before it.
         self._unloaded: str | None = None  # The state before any was loaded.
         self._reread: list[int] | None = None  # The sums of the first batch after loading one.
         self._labels: dict[int, list[Any]] = {}
 
-    def read(self, saved: Mark | None, skip: int, dropped: Callable[[], bool]) -> Iterator[Batch]:
-        """The batches after `saved`. Without a mark, it skips `skip` batches on trust."""
+    def read(
+        self, number: int, saved: Mark | None, skip: int, dropped: Callable[[], bool]
+    ) -> Iterator[Batch]:
+        """The batches of a pass after `saved`. Without a mark, it skips `skip` of them on trust."""
         with self._lock:
             if dropped():
                 return
-            batches = self._resume(saved) if saved else itertools.islice(self._afresh(), skip, None)
+            if saved:
+                batches = self._resume(saved)
+            else:
+                if number == self._began[0]:  # A look has moved the source on.
+                    self.load(self._began[1])
+                self._began = number, self.state_between_epochs()
+                batches = itertools.islice(self._afresh(), skip, None)
         while True:
             with self._lock:
                 batch = None if dropped() else next(batches, None)
@@ -61,13 +77,14 @@ class Stream:
         if self.one_pass or hasattr(self._iterable, "set_epoch"):
             return None
         with self._lock:
-            return own_state.get(self._iterable)
+            return own_state.get(self._keeper)
 
     def load(self, state: str | None) -> None:
         if state and self.has_state:
             with self._lock:
-                self._unloaded = self._unloaded or own_state.get(self._iterable)
-                own_state.put(self._iterable, state)
+                self._unloaded = self._unloaded or own_state.get(self._keeper)
+                own_state.put(self._keeper, state)
+                self._began = -1, None
 
     def check(self, saved: Mark, now: Mark | None) -> None:
         if not self._matches(saved, now):
@@ -88,8 +105,8 @@ class Stream:
         yield from batches
 
     def _resume(self, saved: Mark) -> Iterator[Batch]:
-        """Goes on from the anchor, or else from the pass's start, or else from the source's."""
-        self._unloaded = self._unloaded or own_state.get(self._iterable)
+        """Goes on from the anchor, or else from the first state that gives the same batches."""
+        self._unloaded = self._unloaded or own_state.get(self._keeper)
         if saved.get("anchor"):
             try:
                 batches = self._open(saved["batches"], saved)
@@ -98,7 +115,7 @@ class Stream:
             except ValueError:  # The source refuses its state, as Grain's does for a new repr.
                 pass
         now = None
-        for state in dict.fromkeys([saved.get("start"), self._unloaded]):
+        for state in dict.fromkeys([saved.get("start"), self._unloaded, saved.get("opened")]):
             self.load(state)
             batches, self._reread = self._open(saved["batches"]), None
             if self._matches(saved, now := self._skip(batches, saved, 0)):
@@ -122,18 +139,15 @@ class Stream:
         if saved:
             state, count, sums = saved["anchor"]
             self.load(state)
-        mark = saved or {"start": own_state.get(self._iterable)}
+        mark = saved or {"start": own_state.get(self._keeper)}
         iterator = iter(self._iterable)
-        holder = self._iterable if self.has_state else iterator
+        mark = saved or mark | {"opened": own_state.get(self._keeper)}
         if saved and not self.has_state:
             own_state.put(iterator, state)
-        due = count if own_state.exists(holder) else None
+        anchors = _Anchors(self._keeper, 1) if self.has_state else _Anchors(iterator, 0)
         while True:
-            if count == due:
-                # Before the first batch, a source may still report the end of the pass before.
-                state = own_state.get(holder) if count or not self.has_state else ""
-                due = None if state is None else due + 1 + len(state) // _STATE_BYTES_PER_BATCH
-                mark = mark | {"anchor": [state, count, sums]} if state else mark
+            if anchor := anchors.before(count, sums):
+                mark = mark | {"anchor": anchor}
             try:
                 leaves, tree = host_batch.convert(next(iterator))
             except StopIteration:
@@ -161,6 +175,31 @@ class Stream:
             now["sums"][i] == saved["sums"][i] and _is_telling(labels)
             for i, labels in self._labels.items()
         )
+
+
+class _Anchors:
+    """Takes the state of a source now and then, for as long as it follows the position."""
+
+    def __init__(self, keeper: Any, first: int) -> None:
+        self._keeper = keeper
+        # Before its first batch, an iterable may still report the end of the pass before.
+        self._due = first if own_state.exists(keeper) else None
+        self._waiting: list[Any] | None = None
+
+    def before(self, count: int, sums: list[int]) -> list[Any] | None:
+        """A new anchor, if there is one, for the batch that follows `count` of them."""
+        waiting = self._waiting
+        if self._due is None or count < self._due:
+            return None
+        if waiting and waiting[1] and sums[0] - waiting[2][0] < _ANCHOR_ROWS:
+            return None
+        state = own_state.get(self._keeper)
+        if state is None or (waiting and state == waiting[0]):
+            self._due = None
+            return None
+        self._due = count + 1 + (len(state) // _STATE_BYTES_PER_BATCH if waiting else 0)
+        self._waiting = [state, count, sums]
+        return waiting if count else self._waiting
 
 
 def _summed(sums: list[int], leaves: list[np.ndarray]) -> list[int]:

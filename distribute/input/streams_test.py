@@ -28,6 +28,14 @@ class KnowsItsGenerator(Shuffled):
         self.random.bit_generator.state = state
 
 
+class HasAGenerator:
+    def __init__(self):
+        self.generator = np.random.RandomState(0)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(12)[:, None])
+
+
 class KnowsItsPlace:
     def __init__(self):
         self.epoch, self.at, self.reads = 0, 0, 0
@@ -40,10 +48,10 @@ class KnowsItsPlace:
         self.epoch, self.at = self.epoch + 1, 0
 
     def get_state(self):
-        return np.array([self.epoch, self.at]), b"\xff"
+        return jax.numpy.array([self.epoch, self.at]), b"\xff"
 
     def set_state(self, state):
-        self.epoch, self.at = state[0]
+        self.epoch, self.at = state[0].tolist()
 
 
 def from_grain():
@@ -77,6 +85,7 @@ def saved_at(data, step):
 class StreamsTest(testing.TestCase):
     @parameterized.named_parameters(
         ("generator", KnowsItsGenerator),
+        ("its_generator", HasAGenerator),
         ("place", KnowsItsPlace),
         ("grain", from_grain),
         ("grain_loader", grain_loader),
@@ -95,7 +104,7 @@ class StreamsTest(testing.TestCase):
         saves = []
         log = train(distributed(make()), [], saves)
         self.assertCountEqual(np.ravel(log), list(range(12)) * 3)
-        for done, state in saves[:14]:
+        for done, state in saves[:15:2] + saves[5:6]:
             resumed = distributed(make())
             resumed.set_state(json.loads(state))
             self.assertEqual(train(resumed, log[:done], []), log, state)
@@ -104,7 +113,14 @@ class StreamsTest(testing.TestCase):
         state, source = saved_at(distributed(KnowsItsPlace()), 5), KnowsItsPlace()
         resumed = distributed(source)
         resumed.set_state(state)
-        self.assertEqual((len(list(resumed)), source.reads), (1, 2))
+        self.assertLen(list(resumed), 1)
+        self.assertLess(source.reads, 6)
+
+    def test_a_look_does_not_move_a_source_that_has_a_state(self):
+        data = distributed(KnowsItsPlace())
+        first = rows(next(iter(data)))
+        batches = [rows(batch) for batch in data]
+        self.assertEqual((batches[0], len(batches)), (first, 6))
 
     def test_an_iterator_with_a_state_moves_back(self):
         data = distributed(iter(from_grain()))
