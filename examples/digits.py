@@ -83,8 +83,7 @@ def main() -> int:
     args = parser.parse_args()
     if "TF_CONFIG" not in os.environ:  # Nobody has launched this as a worker, so launch it.
         command = [sys.executable, os.path.abspath(__file__), *sys.argv[1:]]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        return distribute.cluster.launch(command, num_workers=args.workers, env=env)
+        return distribute.cluster.launch(command, num_workers=args.workers)
 
     strategy = distribute.MultiWorkerMirroredStrategy()
     if strategy.is_chief:

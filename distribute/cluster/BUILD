@@ -52,9 +52,22 @@ py_library(
 )
 
 py_library(
+    name = "import_path",
+    srcs = ["import_path.py"],
+)
+
+cpu_test(
+    name = "import_path_test",
+    size = "small",
+    tags = ["any_jax"],
+    runtime_deps = [":launcher"],
+)
+
+py_library(
     name = "launcher",
     srcs = ["launcher.py"],
     deps = [
+        ":import_path",
         ":output",
         ":placement",
         ":resolver",

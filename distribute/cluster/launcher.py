@@ -6,11 +6,12 @@ import os
 import pathlib
 import secrets
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from distribute.cluster import output, placement
+from distribute.cluster import import_path, output, placement
 from distribute.cluster.resolver import JOB_ID_VARIABLE, port_for
 from distribute.cluster.workers import Plan, Workers
 from xla_py.cluster import network
@@ -47,7 +48,8 @@ def launch(
     plus the number of the signal that ended it.
 
     Args:
-      command: the program and its arguments.
+      command: the program and its arguments. If it runs `sys.executable`, the workers can import
+        what this process can.
       num_workers: how many workers to start on this host.
       env: the workers' environment, in place of this process's, as in `subprocess`.
       log_dir: a folder that gets a copy of each worker's output, as worker-N.log.
@@ -63,6 +65,8 @@ def launch(
     """
     _check(command, num_workers, hosts, host_index, port, max_restarts, min_workers, grace_seconds)
     base = {"PYTHONUNBUFFERED": "1", **(os.environ if env is None else env)}
+    if sys.executable in command:
+        base |= import_path.passed_on(base)
     gpus = placement.gpus(base)
     if 0 < len(gpus) < num_workers:
         raise ValueError(

@@ -14,6 +14,8 @@ import tempfile
 from tools.bootstrap import site
 
 RELEASES = "https://github.com/bazelbuild/bazel/releases/download"
+# The versions that BAZEL_REAL may have.
+OLDEST, BEYOND = (7, 1), (10, 0)
 SHA256 = {
     "bazel-7.7.1-darwin-arm64": "fe8a1ee9064e94afae075c0dd4efb453db9c1373b9df12fecbff8479d408eb08",
     "bazel-7.7.1-linux-arm64": "71df04ec724f1b577f1f47ec9a6b81d13f39683f6c3215cacf45fdaf40b2c5c1",
@@ -34,6 +36,10 @@ def version_of(bazel: pathlib.Path) -> str | None:
     return match[1] if match else None
 
 
+def series(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 def _unwrapped(bazel: str) -> pathlib.Path:
     # The `bazel` of Debian and of conda-forge is a script. One calls tools/bazel again, and the
     # other splits quoted arguments.
@@ -43,15 +49,15 @@ def _unwrapped(bazel: str) -> pathlib.Path:
 
 
 def installed() -> pathlib.Path | None:
-    """The Bazel in BAZEL_REAL, which must be right, or else one on PATH that is."""
+    """The Bazel in BAZEL_REAL, of any supported version, or else the wanted one on PATH."""
     if named := os.environ.get("BAZEL_REAL"):
         bazel = _unwrapped(named)
         found = version_of(bazel)
-        if found != wanted():
+        if not found or not OLDEST <= series(found) < BEYOND:
             what = f"Bazel {found}" if found else "not a Bazel that runs"
             raise site.SetupError(
-                f"BAZEL_REAL is {named}, which is {what}, but this repository needs Bazel "
-                f"{wanted()}. Point BAZEL_REAL at that release, or unset it."
+                f"BAZEL_REAL is {named}, which is {what}, but this repository needs Bazel 7.1 or "
+                "later, 8 or 9. Point BAZEL_REAL at such a release, or unset it."
             )
         return bazel
     for name in (f"bazel-{wanted()}", "bazel", "bazelisk"):

@@ -14,7 +14,8 @@ def set_up(folder: pathlib.Path) -> None:
     lines = [f"startup {shlex.quote(option)}\n" for option in binary.startup_options(bazel)]
     # The sandbox's own /tmp would hide a cache, a checkout, a Python or a library that lies there.
     lines.append("common --sandbox_add_mount_pair=/tmp\n")
-    lines += [f"common {shlex.quote(option)}\n" for option in rule_sets.options()]
+    major = binary.series(binary.version_of(bazel) or binary.wanted())[0]
+    lines += [f"common {shlex.quote(option)}\n" for option in rule_sets.options(major)]
     with site.locked(folder):
         folder.mkdir(exist_ok=True)
         # Each file is swapped in whole, because another call may be reading it.

@@ -101,11 +101,16 @@ def from_debian() -> dict[str, pathlib.Path]:
     return real | {module: folder / module for module in UNUSED_MODULES}
 
 
-def options() -> list[str]:
+def options(bazel_major: int) -> list[str]:
     """The options that every Bazel command needs to find the rule sets."""
     registry = os.environ.get("DISTRIBUTE_REGISTRY") or REGISTRY
     if not site.offline() and _answers(registry):
         return [f"--registry={registry}"]
+    if bazel_major > 7:
+        raise site.SetupError(
+            f"Bazel {bazel_major} needs rule sets from a registry, and {registry} is out of reach. "
+            "Name a mirror in DISTRIBUTE_REGISTRY, or unset BAZEL_REAL to use Bazel 7."
+        )
     try:
         modules = from_debian()
     except site.SetupError as error:

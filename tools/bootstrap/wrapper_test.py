@@ -90,13 +90,23 @@ def test_a_link_to_the_wrapper_works_and_is_not_taken_for_bazel(wrapper, tmp_pat
     assert wrapper("info", script=tmp_path / "bin/bazel").startswith(f"ran {right}\n")
 
 
-def test_bazel_real_wins_and_must_be_the_right_version(wrapper, tmp_path):
+@pytest.mark.parametrize("version", [WANTED, "8.7.0", "9.0.0"])
+def test_bazel_real_wins(wrapper, tmp_path, version):
     stand_in(tmp_path / "bin/bazel")
-    named, old = stand_in(tmp_path / "named"), stand_in(tmp_path / "old", "6.0.0")
+    named = stand_in(tmp_path / "named", version)
     assert wrapper("info", BAZEL_REAL=named).startswith(f"ran {named}\n")
-    assert f"is Bazel 6.0.0, but this repository needs Bazel {WANTED}" in (
-        wrapper("info", BAZEL_REAL=old)
-    )
+
+
+@pytest.mark.parametrize("version", ["6.5.0", "7.0.2", "10.0.0"])
+def test_bazel_real_must_be_a_supported_version(wrapper, tmp_path, version):
+    output = wrapper("info", BAZEL_REAL=stand_in(tmp_path / "named", version))
+    assert f"is Bazel {version}, but this repository needs Bazel 7.1 or later, 8 or 9" in output
+
+
+def test_a_later_bazel_needs_a_registry(wrapper, tmp_path):
+    (tmp_path / "www/bazel_registry.json").unlink()
+    output = wrapper("info", BAZEL_REAL=stand_in(tmp_path / "named", "9.0.0"))
+    assert "Bazel 9 needs rule sets from a registry" in output
 
 
 def test_a_release_is_used_only_if_its_checksum_is_right(wrapper, tmp_path, server, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import shutil
 import subprocess
 from collections.abc import Mapping
 
@@ -29,3 +30,11 @@ def run(
     if (result.returncode == 0) != succeeds:
         raise AssertionError(f"{command} exited with {result.returncode}:\n{result.stdout[-3000:]}")
     return result.stdout
+
+
+def interpreter(version: str) -> str:
+    """The host's Python of a version, as the build finds it."""
+    name, home = f"python{version}", pathlib.Path.home()
+    stores = [os.environ.get("PYENV_ROOT", home / ".pyenv"), home / ".local/share/uv"]
+    stored = [path for store in stores for path in pathlib.Path(store).glob(f"*/*/bin/{name}")]
+    return str(stored[0]) if stored else shutil.which(name) or name

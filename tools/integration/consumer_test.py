@@ -54,6 +54,10 @@ def test_the_macros_work_from_another_module(bazel):
     check_macros(bazel)
 
 
+def test_the_launcher_works_under_bazel_run(bazel):
+    assert "[worker 1] hello from /" in bazel("run", "//greeting:chorus")
+
+
 def test_a_suite_leaves_out_its_disabled_targets(bazel):
     found = outcomes(bazel("test", "//greeting:text_test"))
     assert found["text_test_cpu"] == "PASSED"
@@ -112,9 +116,12 @@ def test_each_python_sees_only_its_own_lock_of_the_root_module(bazel, folder):
         tags += f'python.lock(file = "//locks:{python}", python_version = "{python}")\n'
     (folder / "MODULE.bazel").write_text(module + tags)
     try:
-        for option, names in {OLDEST: ["psutil", "tqdm"], NEWEST: ["psutil"]}.items():
-            output = bazel("query", "kind(alias, @xla_python//:all)", option)
-            assert re.findall(r"(?m)^@xla_python//:(\w+)", output) == names
+        bazel("build", "@xla_python//:tqdm", OLDEST)
+        bazel("build", "@xla_python//:psutil", NEWEST)
+        output = bazel("build", "@xla_python//:tqdm", NEWEST, succeeds=False)
+        assert "is Python 3.13, but tqdm is locked only for Python 3.11" in output
+        output = bazel("build", "@xla_distribute//third_party/py/jax", succeeds=False)
+        assert "package jax, which is not in the locks" in output
     finally:
         (folder / "MODULE.bazel").write_text(module)
 

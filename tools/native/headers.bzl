@@ -1,7 +1,7 @@
 """The FFI headers of the oldest supported jaxlib."""
 
+load("//tools/python:interpreters.bzl", "run_module")
 load("//tools/python:lock.bzl", "parse_lock")
-load("//tools/python:repositories.bzl", "run_module")
 
 _BUILD = """\
 load("@rules_cc//cc:defs.bzl", "cc_library")
@@ -10,6 +10,8 @@ cc_library(
     name = "jaxlib_headers",
     hdrs = glob(["include/**/*.h"]),
     defines = ["XLA_PY_JAXLIB_VERSION={}"],
+    # Since Bazel 9, `includes` alone no longer keeps their warnings quiet.
+    features = ["system_include_paths"],
     includes = ["include"],
     visibility = ["//visibility:public"],
 )
@@ -18,7 +20,7 @@ cc_library(
 def _jaxlib_headers_impl(ctx):
     jaxlib = parse_lock(ctx.read(ctx.attr.lock))["jaxlib"]
     ctx.file("requirements.txt", jaxlib.requirement)
-    run_module(ctx, "tools.python.install", "requirements.txt", "wheel", "--for-python", ctx.attr.python_version)
+    run_module(ctx, "tools.python.install", "requirements.txt", "wheel", ctx.attr.python_version, "--no-compile")
     ctx.execute(["mv", "wheel/jaxlib/include", "include"])
     ctx.delete("wheel")
     ctx.file("BUILD", _BUILD.format(jaxlib.version))

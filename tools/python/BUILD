@@ -1,6 +1,12 @@
 load("//:build_defs.bzl", "py_library")
 load("//tools/testing:cpu_test.bzl", "cpu_test")
 load(":lock_test.bzl", "lock_test")
+load(":toolchain.bzl", "current_python")
+
+current_python(
+    name = "current",
+    visibility = ["//visibility:public"],
+)
 
 py_library(
     name = "uv",

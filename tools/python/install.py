@@ -1,4 +1,4 @@
-"""Installs hashed requirements in a folder, for the repository rules in repositories.bzl."""
+"""Installs hashed requirements in a folder, for the repository rules in wheels.bzl."""
 
 import argparse
 import compileall
@@ -30,14 +30,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements")
     parser.add_argument("folder", type=pathlib.Path)
-    parser.add_argument("--for-python", help="take another Python's wheels, only to read them")
+    parser.add_argument("python_version", help="whose wheels to take, such as 3.12")
+    parser.add_argument("--no-compile", action="store_true")
     args = parser.parse_args()
     uv.run(
         *("pip", "install", "--no-deps", "--require-hashes", "--only-binary=:all:"),
         *("--python", sys.executable, "--target", args.folder, "--requirement", args.requirements),
-        *(["--python-version", args.for_python] if args.for_python else []),
+        *("--python-version", args.python_version),
     )
-    if not args.for_python:
+    if not args.no_compile and args.python_version == "{}.{}".format(*sys.version_info):
         # Sandboxed tests cannot write bytecode, and would each compile jax anew.
         own_tests = re.compile(re.escape(str(args.folder)) + ".*/tests/")
         compileall.compile_dir(args.folder, quiet=2, rx=own_tests)

@@ -65,6 +65,9 @@ def wheel_plan(python_version, text):
         plan.append({
             "deps": [wheel_repository_name(python_version, dep) for dep in closure if dep not in installed],
             "name": wheel_repository_name(python_version, name),
+            # As pip.parse tags its packages.
+            "package_tags": ["pypi_name=" + name, "pypi_version=" + packages[name].version],
+            "python_version": python_version,
             "requirements": [packages[package].requirement for package in installed],
         })
     return plan

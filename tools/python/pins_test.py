@@ -37,7 +37,8 @@ def test_every_package_on_the_path_has_its_pinned_version():
 
 @under_bazel
 def test_the_packages_of_the_host_are_hidden():
-    assert all("xla_python" in path for path in sys.path if path.endswith("-packages"))
+    packages = [path for path in sys.path if path.endswith("-packages")]
+    assert all("xla_python" in path or ".runfiles/" in path for path in packages)
     assert not importlib.util.find_spec("pip")
 
 

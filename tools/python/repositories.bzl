@@ -1,90 +1,23 @@
-"""Repository rules for a Python interpreter of this host and the wheels of its lock."""
+"""@xla_python: a toolchain for an interpreter of this host, and a target for each package."""
 
-load(":lock.bzl", "parse_lock", "wheel_plan", "wheel_repository_name")
+load(":interpreters.bzl", "SETTING", "find_interpreter")
+load(":lock.bzl", "parse_lock", "wheel_plan")
 
-_SETTING = "DISTRIBUTE_PYTHON"
-_PROBE = "import os, sys; print('%d.%d' % sys.version_info[:2], os.path.realpath(sys.executable))"
-
-def run_module(ctx, module, *args):
-    """Runs a module of this repository with the chosen interpreter.
-
-    Args:
-      ctx: The repository context.
-      module: The module's name.
-      *args: Its arguments.
-
-    Returns:
-      What it prints, read as JSON.
-    """
-
-    # Both reads also tell Bazel to fetch again when the file changes.
-    python = ctx.read(Label("@xla_python//:interpreter.txt"))
-    folder, _, file = module.replace(".", "/").rpartition("/")
-    script = ctx.path(Label("//{}:{}.py".format(folder, file)))
-    ctx.read(script)
-    root = str(script)[:-len(module + ".py")]
-    result = ctx.execute(
-        [python, "-B", "-m", module] + list(args),
-        environment = {"PYTHONPATH": root},
-        timeout = 3600,
-    )
-    if result.return_code:
-        fail(result.stderr)
-    return json.decode(result.stdout)
-
-def _candidates(ctx, version):
-    """The places of python3.X. A pyenv shim fails unless its version is the active one."""
-    folders = [ctx.path(folder) for folder in ctx.os.environ.get("PATH", "").split(":") if folder]
-    home = ctx.os.environ.get("HOME", "")
-    for store in [
-        (ctx.os.environ.get("PYENV_ROOT") or home + "/.pyenv") + "/versions",
-        ctx.os.environ.get("UV_PYTHON_INSTALL_DIR") or home + "/.local/share/uv/python",
-    ]:
-        if ctx.path(store).exists:
-            folders += [path.get_child("bin") for path in ctx.path(store).readdir(watch = "no")]
-    paths = [folder.get_child("python" + version) for folder in folders]
-    return [path for path in paths if path.exists]
-
-def _find_interpreter(ctx, versions):
-    setting = ctx.os.environ.get(_SETTING, "")
-    if setting.startswith("/"):
-        candidates = [setting]
-    elif setting in versions:
-        candidates = _candidates(ctx, setting)
-    elif setting:
-        fail("{} is '{}'. Set it to one of {}, or to the absolute path of an interpreter.".format(
-            _SETTING,
-            setting,
-            ", ".join(versions),
-        ))
-    else:
-        candidates = ["python3"] + [path for v in reversed(versions) for path in _candidates(ctx, v)]
-    found = "It does not run."
-    for candidate in candidates:
-        result = ctx.execute([candidate, "-I", "-c", _PROBE])
-        if result.return_code == 0:
-            version, _, path = result.stdout.strip().partition(" ")
-            if version in versions and (version == setting or setting not in versions):
-                return version, path
-            found = "It is Python {}, and there are locks for {}.".format(version, ", ".join(versions))
-    if setting.startswith("/"):
-        fail("{} is {}. {}".format(_SETTING, setting, found))
-    fail(("Found no Python {} on PATH, in pyenv or among uv's. Install it, or pass " +
-          "--repo_env={}=/path/to/python.").format(setting or " or ".join(versions), _SETTING))
-
-_ENVIRONMENT_BUILD = """\
+_BUILD = """\
 load("@rules_python//python:defs.bzl", "py_runtime", "py_runtime_pair")
+load("{packages_bzl}", "locked_packages")
 load(":environment.bzl", "INTERPRETER")
 
 package(default_visibility = ["//visibility:public"])
 
-exports_files(["pins.json"])
+exports_files(["packages.json"])
 
 py_runtime(
     name = "runtime",
     interpreter_path = INTERPRETER,
     python_version = "PY3",
     stub_shebang = {shebang},
+    {version}
 )
 
 py_runtime_pair(name = "runtimes", py3_runtime = ":runtime")
@@ -92,10 +25,25 @@ py_runtime_pair(name = "runtimes", py3_runtime = ":runtime")
 toolchain(
     name = "toolchain",
     toolchain = ":runtimes",
-    toolchain_type = "@bazel_tools//tools/python:toolchain_type",
+    toolchain_type = "@rules_python//python:toolchain_type",
 )
 
-[alias(name = name, actual = "@%s//:package" % repository) for name, repository in {aliases}.items()]
+locked_packages({locked})
+
+[alias(name = name, actual = actual) for name, actual in {hub}.items()]
+"""
+
+_TOOLCHAINS_BUILD = """\
+toolchain(name = "python", toolchain = "//:runtimes", toolchain_type = "@rules_python//python:toolchain_type")
+"""
+
+# Without it, rules_python downloads an interpreter for these tools.
+_EXEC_TOOLS = """\
+load("@rules_python//python:py_exec_tools_toolchain.bzl", "py_exec_tools_toolchain")
+
+py_exec_tools_toolchain(name = "tools", precompiler = "@rules_python//tools/precompiler")
+
+toolchain(name = "exec_tools", toolchain = ":tools", toolchain_type = "@rules_python//python:exec_tools_toolchain_type")
 """
 
 _WHEELS_BZL = """\
@@ -105,67 +53,70 @@ def xla_distribute_wheels():
     declare_wheels({plan})
 """
 
-def _python_environment_impl(ctx):
-    locks = {version: lock for lock, version in ctx.attr.locks.items()}
-    version, interpreter = _find_interpreter(ctx, sorted(locks))
-    lock = ctx.read(locks[version])
-    pins = {name: package.version for name, package in parse_lock(lock).items()}
-
-    # An empty virtual environment hides whatever is installed on the host.
+def _isolated(ctx, version, interpreter):
+    """Returns a program that is the interpreter without the packages installed on the host."""
     result = ctx.execute([interpreter, "-I", "-m", "venv", "--without-pip", "venv"])
     if result.return_code:
         fail("{} cannot make a virtual environment: {}".format(interpreter, result.stderr))
 
+    # A script, since rules_python links to it from an environment that would admit them again.
+    program = ctx.path("bin/python" + version)
+    python = str(ctx.path("venv/bin/python")).replace("'", "'\\''")
+    ctx.file(program, "#!/bin/sh\nexec '{}' \"$@\"\n".format(python), executable = True)
+    return str(program)
+
+def _has_own_rules(ctx):
+    """Whether rules_python has rules of its own, where old releases use those built into Bazel 7."""
+    rules = ctx.path(Label("@rules_python//python:defs.bzl")).dirname
+    return rules.get_child("py_exec_tools_toolchain.bzl").exists
+
+def _hub_packages(ctx):
+    """Returns the label of each package of the hub."""
+    hub = ctx.attr.hub
+    root = ctx.path(hub.same_package_label("BUILD.bazel")).dirname
+    ctx.read(root.get_child("requirements.bzl"))  # It changes with the list of packages.
+    names = [path.basename for path in root.readdir() if path.get_child("BUILD.bazel").exists]
+    return {name: str(hub.relative("//" + name)) for name in names if name[0] != "_"}
+
+def _python_environment_impl(ctx):
+    version, interpreter = find_interpreter(ctx, ctx.attr.versions)
+    locked, plan, hub, source, labels = {}, [], {}, "the locks", {}
+    for lock, python in ctx.attr.locks.items():
+        text = ctx.read(lock)
+        plan += wheel_plan(python, text)
+        for name in parse_lock(text):
+            locked.setdefault(name, []).append(python)
+    if ctx.attr.hub:
+        hub = _hub_packages(ctx)
+        prefix = "@" + ctx.attr.hub.workspace_name.replace("~", "+").rstrip("+").split("+")[-1]
+        source, labels = "the hub " + prefix, {name: prefix + "//" + name for name in hub}
+
+    own_rules, numbers = _has_own_rules(ctx), dict(zip(["major", "minor"], version.split(".")))
+    ctx.file("toolchains/BUILD", (_EXEC_TOOLS if own_rules else "") + _TOOLCHAINS_BUILD)
     ctx.file("interpreter.txt", interpreter)
-    ctx.file("pins.json", json.encode({"interpreter": interpreter, "pins": pins, "python": version}))
-    ctx.file("environment.bzl", "INTERPRETER = {}\n".format(repr(str(ctx.path("venv/bin/python")))))
-    ctx.file("wheels.bzl", _WHEELS_BZL.format(rules = Label(":repositories.bzl"), plan = wheel_plan(version, lock)))
-    ctx.file("BUILD", _ENVIRONMENT_BUILD.format(
+    ctx.file("packages.json", json.encode(labels))
+    ctx.file("environment.bzl", "INTERPRETER = {}\nPACKAGES = struct(names = {}, source = {})\n".format(
+        repr(_isolated(ctx, version, interpreter)),
+        list(locked or hub),
+        repr(source),
+    ))
+    ctx.file("wheels.bzl", _WHEELS_BZL.format(rules = Label(":wheels.bzl"), plan = plan))
+    ctx.file("BUILD", _BUILD.format(
+        packages_bzl = Label(":packages.bzl"),
         shebang = repr("#!{} -IS".format(interpreter)),
-        aliases = {name: wheel_repository_name(version, name) for name in pins},
+        version = "interpreter_version_info = {},".format(numbers) if own_rules else "",
+        locked = locked,
+        hub = hub,
     ))
 
 python_environment = repository_rule(
-    doc = "The interpreter that DISTRIBUTE_PYTHON picks, and an alias for each package of its lock.",
+    doc = "The interpreter that DISTRIBUTE_PYTHON picks, and the packages of the locks or the hub.",
     implementation = _python_environment_impl,
-    attrs = {"locks": attr.label_keyed_string_dict(mandatory = True)},
-    environ = [_SETTING],
+    attrs = {
+        "hub": attr.label(),
+        "locks": attr.label_keyed_string_dict(),
+        "versions": attr.string_list(doc = "The versions of Python that may be picked."),
+    },
+    environ = [SETTING],
     configure = True,
 )
-
-# The runfiles hold one link to the folder, not one for each of its thousands of files. Bazel does
-# not look inside a folder, so requirements.txt stands for its contents.
-_WHEEL_BUILD = """\
-load("@rules_python//python:defs.bzl", "py_library")
-
-package(default_visibility = ["//visibility:public"])
-
-py_library(
-    name = "files",
-    data = ["requirements.txt", "site-packages"],
-    imports = ["site-packages"],
-)
-
-py_library(
-    name = "package",
-    tags = {tags},
-    deps = {deps},
-)
-"""
-
-def _wheel_impl(ctx):
-    ctx.file("requirements.txt", "\n".join(ctx.attr.requirements))
-    modules = run_module(ctx, "tools.python.install", "requirements.txt", ctx.path("site-packages"))
-    ctx.file("BUILD", _WHEEL_BUILD.format(
-        tags = ["provides=" + module for module in modules],
-        deps = [":files"] + ["@{}//:files".format(dep) for dep in ctx.attr.deps],
-    ))
-
-_wheel = repository_rule(
-    implementation = _wheel_impl,
-    attrs = {"deps": attr.string_list(), "requirements": attr.string_list()},
-)
-
-def declare_wheels(plan):
-    for attributes in plan:
-        _wheel(**attributes)

@@ -1,6 +1,7 @@
 """Compares one target's imports with what its direct dependencies provide."""
 
 import dataclasses
+import json
 import pathlib
 import shlex
 import sys
@@ -34,6 +35,8 @@ class Target:
     # The label and the folder of //third_party/py.
     packages: tuple[str, str]
     import_names: dict[str, str]
+    # A JSON file with the label of each package of the user's hub.
+    hub: str | None = None
 
 
 def _parents(module: str) -> list[str]:
@@ -114,10 +117,17 @@ def _imports(target: Target) -> Iterator[tuple[str, imports.Import | SyntaxError
             yield path, error
 
 
+def _hub_labels(target: Target) -> dict[str, str]:
+    return json.loads(pathlib.Path(target.hub).read_text()) if target.hub else {}
+
+
 def _label_to_add(target: Target, providers: _Providers, module: str) -> str | None:
     """Runs only when the build fails anyway, so it may look at files that are not inputs."""
     if label := providers.further_down(module):
         return label
+    for package, label in _hub_labels(target).items():
+        if target.import_names.get(package, package) == module:
+            return label
     prefix, folder = target.packages
     for build in sorted(pathlib.Path(folder).glob("*/BUILD")):
         package = build.parent.name
@@ -129,10 +139,11 @@ def _label_to_add(target: Target, providers: _Providers, module: str) -> str | N
 def _missing(target: Target, providers: _Providers, statement: imports.Import) -> str:
     module = statement.module
     full = f"{module}.{statement.name}" if statement.name else module
+    wheels = (target.packages[0], *_hub_labels(target).values())
     for candidate in dict.fromkeys([full, module, module.partition(".")[0]]):
         # The top package stands for its contents only if it is a wheel.
         label = _label_to_add(target, providers, candidate)
-        if label and candidate not in (full, module) and not label.startswith(target.packages[0]):
+        if label and candidate not in (full, module) and not label.startswith(wheels):
             continue
         if label and candidate not in providers.labels:
             shown = candidate if candidate == full else module

@@ -3,6 +3,9 @@
 load("@rules_python//python:defs.bzl", _py_binary = "py_binary", _py_library = "py_library")
 load(":check.bzl", "strict_deps_check")
 
+# A toolchain's interpreter would otherwise import from ~/.local.
+ISOLATION = {"PYTHONNOUSERSITE": "1"}
+
 def _with_stubs_as_data(srcs, data):
     """Returns the Python files, the stubs, and `data` with the stubs that it lacked."""
     if type(srcs) != "list":
@@ -39,6 +42,7 @@ def checked_attributes(name, attributes, strict_deps, runtime_deps, optional_dep
             deps = deps,
             dep_names = [str(dep) for dep in deps] if type(deps) == "list" else [],
             optional_deps = optional_deps,
+            runtime_deps = runtime_deps,
             imports = imports,
             rule_name = rule_name or name,
             tags = ["manual"],
@@ -79,5 +83,6 @@ def py_binary(name, strict_deps = True, runtime_deps = [], **kwargs):
       runtime_deps: Libraries that are needed but not imported.
       **kwargs: The attributes of rules_python's py_binary.
     """
+    kwargs["env"] = ISOLATION | kwargs.get("env", {})
     kwargs.setdefault("legacy_create_init", False)
     _py_binary(name = name, **checked_attributes(name, kwargs, strict_deps, runtime_deps))

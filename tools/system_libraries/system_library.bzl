@@ -7,6 +7,8 @@ _COMPILER_INCLUDES = ("/usr/include/", "/usr/local/include/")
 
 # DT_RPATH, unlike the newer DT_RUNPATH, also serves the library's own dependencies.
 _BUILD = """\
+load("{rules}", "cc_library")
+
 cc_library(
     name = {name},
     srcs = [{file}],
@@ -38,6 +40,7 @@ def _system_library_impl(ctx):
     # Bazel expands variables in a linker option, then splits it as a shell would.
     rpath = "'-Wl,-rpath,{}'".format(str(path.dirname).replace("'", "'\\''").replace("$", "$$"))
     ctx.file("BUILD", _BUILD.format(
+        rules = Label("@rules_cc//cc:defs.bzl"),
         name = repr(ctx.attr.library),
         file = repr("lib/" + path.basename),
         rpath = repr(rpath),

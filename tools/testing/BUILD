@@ -1,5 +1,6 @@
 load("@xla_hardware//:hardware.bzl", "HARDWARE")
 load("//:build_defs.bzl", "GPU_2DEVS_BACKEND", "dtensor_test", "py_library")
+load("//third_party/py:defs.bzl", "CUDA_PLUGIN")
 load(":cpu_test.bzl", "cpu_test")
 load(":dtensor_test_test.bzl", "dtensor_test_tests")
 
@@ -28,7 +29,7 @@ constraint_setting(name = "missing_hardware")
         "accelerator_runner": ["//third_party/py/jax"],
         # Declared with the plugin only where it is wanted, or a query would download it.
         "cuda_runner": ["//third_party/py/jax"] + (
-            ["@xla_python//:jax_cuda13_plugin"] if HARDWARE.mode == "cuda" or HARDWARE.backends["gpu"]["max_workers"] else []
+            CUDA_PLUGIN if HARDWARE.mode == "cuda" or HARDWARE.backends["gpu"]["max_workers"] else []
         ),
         "job_runner": ["//distribute/testing/runner:jobs"],
         "runner": ["//distribute/testing/runner:main"],

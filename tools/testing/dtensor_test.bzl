@@ -2,10 +2,11 @@
 
 load("@rules_python//python:defs.bzl", "py_test")
 load("@xla_hardware//:hardware.bzl", "HARDWARE")
-load("//tools/strict_deps:macros.bzl", "checked_attributes")
+load("//tools/strict_deps:macros.bzl", "ISOLATION", "checked_attributes")
 load(":plan.bzl", "plan_targets", "test_file")
 
 _MAIN = Label("//distribute/testing/runner:main.py")
+_RUNNER = Label("//tools/testing:runner")
 
 def dtensor_test(
         name,
@@ -75,7 +76,7 @@ def dtensor_test(
         # Backends without deps of their own share one check.
         check = name + "_" + target.backend if target.deps else name
         if check not in checked:
-            checked[check] = checked_attributes(check, common, strict_deps, runtime_deps, target.deps, name)
+            checked[check] = checked_attributes(check, common, strict_deps, runtime_deps + [_RUNNER], target.deps, name)
         attributes = dict(checked[check])
         attributes["srcs"] = attributes["srcs"] + [_MAIN]
         attributes["deps"] = attributes["deps"] + [Label("//tools/testing:" + part) for part in target.runner]
@@ -83,7 +84,7 @@ def dtensor_test(
             name = name + "_" + target.suffix,
             main = _MAIN,
             args = args,
-            env = env | target.env | {"DISTRIBUTE_TEST_FILE": "$(rootpath {})".format(file)},
+            env = ISOLATION | env | target.env | {"DISTRIBUTE_TEST_FILE": "$(rootpath {})".format(file)},
             env_inherit = inherited + target.env_inherit,
             size = size,
             tags = depset(tags + target.tags).to_list(),

@@ -49,9 +49,9 @@ def _workers_impl(ctx):
     env = unittest.begin(ctx)
     target = _plan(workers = 3)["cpu"]
     asserts.equals(env, "3", target.env["DISTRIBUTE_TEST_WORKERS"])
-    asserts.equals(env, ["runner", "job_runner"], target.runner)
+    asserts.equals(env, ["job_runner"], target.runner)
     asserts.equals(env, ["cpu:3"], target.tags)
-    asserts.equals(env, ["runner"], _plan()["cpu"].runner)
+    asserts.equals(env, [], _plan()["cpu"].runner)
     asserts.equals(env, ":a.py", test_file("a", ["b.py", ":a.py"], None))
     return unittest.end(env)
 

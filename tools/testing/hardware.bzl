@@ -1,6 +1,6 @@
 """Asks the test runner's own code which accelerators this host has."""
 
-load("//tools/python:repositories.bzl", "run_module")
+load("//tools/python:interpreters.bzl", "run_module")
 
 _SETTING = "DISTRIBUTE_HARDWARE"
 _MODES = ["detect", "cuda", "tpu", "simulate"]

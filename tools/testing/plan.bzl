@@ -87,7 +87,7 @@ def plan_targets(
         real = platform != "cpu" and not simulated
         skipped = real and facts["max_workers"] < workers and hardware.mode != platform
 
-        runner = ["runner"] + (["job_runner"] if workers > 1 else [])
+        runner = ["job_runner"] if workers > 1 else []
         if platform != "cpu":
             runner.append("cuda_runner" if platform == "cuda" and real and not skipped else "accelerator_runner")
         env = {"DISTRIBUTE_TEST_BACKEND": backend, "DISTRIBUTE_TEST_WORKERS": str(workers)}

@@ -41,6 +41,7 @@ py_library(
         ":hardware",
         ":session",
         ":target",
+        "//distribute/cluster:import_path",
         "//third_party/py/pytest",
     ],
 )

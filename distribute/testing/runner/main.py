@@ -7,12 +7,14 @@ import sys
 
 import pytest
 
+from distribute.cluster import import_path
 from distribute.testing.runner import hardware, session, target
 
 
 def main(args: list[str]) -> int:
     if status_file := os.environ.get("TEST_SHARD_STATUS_FILE"):
         pathlib.Path(status_file).touch()
+    os.environ.update(import_path.passed_on(os.environ))
     test = target.Target.from_bazel(args)
     print(test.banner(), flush=True)
     options = list(session.OPTIONS)

@@ -1,6 +1,5 @@
 """Runs the runner as Bazel does: a process, with Bazel's variables, on a file of cases."""
 
-import os
 import subprocess
 import sys
 import textwrap
@@ -8,6 +7,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+# As a current rules_python starts a program: with a path that children do not inherit.
+START = f"""
+import runpy, sys
+sys.path += {sys.path!r}
+runpy.run_module("distribute.testing.runner.main", run_name="__main__")
+"""
 THREE_CASES = """
     from absl.testing import absltest, parameterized
 
@@ -28,11 +33,10 @@ class Run:
         self.logs, xml = folder / "outputs", folder / "test.xml"
         xml.unlink(missing_ok=True)
         result = subprocess.run(
-            [sys.executable, "-m", "distribute.testing.runner.main", *args],
+            [sys.executable, "-c", START, *args],
             cwd=folder,
             env={
                 "PATH": str(folder),  # No nvidia-smi, whatever the host.
-                "PYTHONPATH": os.environ["PYTHONPATH"],
                 "DISTRIBUTE_TEST_FILE": "sample_test.py",
                 "TEST_UNDECLARED_OUTPUTS_DIR": str(self.logs),
                 "XML_OUTPUT_FILE": str(xml),

@@ -44,3 +44,12 @@ dtensor_test(
     workers = 2,
     deps = ["@xla_distribute//distribute/testing:workers"],
 )
+
+py_binary(
+    name = "chorus",
+    srcs = ["chorus.py"],
+    deps = [
+        ":text",
+        "@xla_distribute//distribute/cluster:launcher",
+    ],
+)

@@ -1,0 +1,3 @@
+import sys
+
+print("Python {}.{}".format(*sys.version_info))
