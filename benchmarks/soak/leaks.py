@@ -17,8 +17,6 @@ import distribute
 from benchmarks.soak import model
 
 ALLOWED = {"MB": 6.0, "descriptors": 0, "segments": 0, "threads": 16}
-# TensorStore 0.1.87, under Orbax, never frees the JSON that it hands to Python.
-MB_FOR_EACH_SAVE = 0.05
 
 
 def usage() -> dict[str, int]:
@@ -51,9 +49,7 @@ def main() -> None:
                 samples.append(usage())
                 print(f"step {step}: {samples[-1]}")
         strategy.barrier()
-    saves = 0.8 * args.steps / args.save_every
-    allowed = ALLOWED | {"MB": ALLOWED["MB"] + saves * MB_FOR_EACH_SAVE}
-    if grown := [name for name, n in allowed.items() if samples[-1][name] - samples[0][name] > n]:
+    if grown := [name for name, n in ALLOWED.items() if samples[-1][name] - samples[0][name] > n]:
         raise SystemExit(f"Worker {strategy.worker_id} leaks: {', '.join(grown)}.")
 
 

@@ -270,6 +270,18 @@ cpu_test(
 )
 
 cpu_test(
+    name = "histories_test",
+    size = "medium",
+    deps = [
+        ":folders",
+        "//distribute",
+        "//distribute/testing",
+        "//third_party/py/numpy",
+        "//xla_py/cluster:job",
+    ],
+)
+
+cpu_test(
     name = "jobs_test",
     size = "medium",
     data = ["testdata/train.py"],

@@ -2,6 +2,7 @@ import asyncio
 import collections
 import errno
 import functools
+import gc
 import json
 import os
 import pathlib
@@ -9,6 +10,7 @@ import shutil
 import signal
 import sys
 import threading
+import tracemalloc
 import zlib
 from unittest import mock
 
@@ -464,6 +466,18 @@ class ManagerTest(Case):
             manager.save(1, every=2)
             self.assertIsNot(signal.getsignal(signal.SIGTERM), before)
         self.assertIs(signal.getsignal(signal.SIGTERM), before)
+
+    def test_saves_and_restores_leak_no_json(self):
+        manager, _ = self.counter([0, 1], max_to_keep=1)
+        manager.restore()
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        for step in range(2, 12):
+            manager.save(step), manager.restore()
+        gc.collect()
+        where = tracemalloc.Filter(True, "*/tensorstore_utils.py")
+        kept = tracemalloc.take_snapshot().filter_traces([where]).traces
+        self.assertLess(len(kept), 100)  # It was over 4,000.
 
     def test_export_from_a_program(self):
         matrix = np.arange(8, dtype=np.float32).reshape(2, 4)

@@ -21,7 +21,8 @@ from distribute.input.datasets import DistributedDataset
 from xla_py.cluster import profile
 
 # Copying may take this share of the time. Up to this many seconds of the share can be saved up.
-_SHARE, _CREDIT_SECONDS = 0.01, 0.2
+_SHARE, _CREDIT_SECONDS = 0.01, 0.1
+_POSITION_SECONDS = 1e-5  # What a dataset's position is taken to cost.
 # Up to this size a variable's array is kept, so that a metric's `reset` does not lose the moment.
 _SMALL_BYTES = 4096
 
@@ -68,7 +69,7 @@ class Recorder:
         self._large = list(cells.keys() - set(self._small))
         mixed = {item.place.entry for item in items.values() if item.kind != VARIABLE}
         self._only_variables = {key: node for key, node in state.items() if key not in mixed}
-        self._datasets = [x.node for x in items.values() if isinstance(x.node, DistributedDataset)]
+        self._datasets = {key: x for key, x in state.items() if isinstance(x, DistributedDataset)}
 
     def forget(self) -> None:
         self._moment = None
@@ -77,12 +78,12 @@ class Recorder:
         self._moment = None
         if (now := time.monotonic()) < self._not_before:
             return
-        for dataset in self._datasets:
-            with profile.reading_input():  # It waits for the next batch, which is not our cost.
-                dataset.get_state()
-        start, known = time.thread_time(), self._only_variables
+        known = self._only_variables
+        with profile.reading_input():  # This reads the next batch, which the loop then need not.
+            places = {key: _copied(x) for key, x in self._datasets.items() if x is state.get(key)}
+        start = time.thread_time() - len(places) * _POSITION_SECONDS
         self._moment = (
-            {key: x if x is known.get(key) else _copied(x) for key, x in state.items()},
+            {k: x if x is known.get(k) else places.get(k) or _copied(x) for k, x in state.items()},
             list(map(_array_of, self._small)),
             list(map(weakref.ref, map(_array_of, self._large))),
         )

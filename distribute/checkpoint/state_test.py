@@ -89,7 +89,7 @@ class StateTest(testing.TestCase):
         self.assertEqual((log["train"]["loss"][0].b, log["train"]["other"]), (2, 7))
 
     def test_dataclasses(self):
-        rows = [Progress(1), {2, 3}, collections.deque([4], 2)]
+        rows = [Progress(1), {2, 3}, b"\xff", collections.deque([4], 2)]
         self.save(
             {
                 "plain": Progress(7, rows, Phase.MAIN, variables(1.0)),

@@ -7,6 +7,8 @@ another worker is one that the watchdog sees.
 import asyncio
 import base64
 import concurrent.futures
+import copy
+import functools
 import math
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -196,8 +198,30 @@ def _epath(path: Path) -> Any:
     return extra.load("etils.epath").Path(path)
 
 
+@functools.cache
+def _stop_leaks() -> None:
+    """TensorStore 0.1.87 never frees the JSON that it hands to Python, so ask it for less.
+
+    Orbax asks for its counters in each save, only to log them, and for one spec for each array.
+    """
+    helpers = extra.load("orbax.checkpoint._src.serialization.tensorstore_utils")
+    helpers.get_tensorstore_raw_bytes = lambda *_, **__: 0
+    kind = extra.load("tensorstore").KvStore.Spec
+    to_json, known = kind.to_json, {}
+
+    def remembered(spec: Any, *args: Any, **options: Any) -> Any:
+        if args or options or "'/proc/self/fd/" not in (text := repr(spec)):  # Not one of ours.
+            return to_json(spec, *args, **options)
+        if text not in known:
+            known[text] = to_json(spec)
+        return copy.deepcopy(known[text])
+
+    kind.to_json = remembered
+
+
 def _handler() -> Any:
     ocp = orbax()
+    _stop_leaks()
     handlers = ocp.type_handlers
     # With no file of shardings, nothing in a checkpoint refers to the devices that saved it.
     on_devices = handlers.ArrayHandler(

@@ -1,5 +1,6 @@
 """Turns plain values into JSON, and puts them back into the containers that the user holds."""
 
+import base64
 import collections
 import contextlib
 import dataclasses
@@ -32,6 +33,8 @@ def encode(node: Any, arrays: list[Any], listed: bool = False) -> Any:
         return ["array", len(arrays) - 1]
     if node is None or kind in (bool, int, float, str):
         return node
+    if kind is bytes:
+        return ["bytes", base64.b64encode(node).decode()]
     if hasattr(kind, "set_state"):
         raise TypeError(f"Cannot save a {kind.__name__} within the state of another object.")
     notes: dict[str, Any] = {}
@@ -100,6 +103,8 @@ class Decoder:
         name, content, notes = tree if len(tree) == 3 else (*tree, {})
         if name == "array":
             return self.arrays[content]
+        if name == "bytes":
+            return base64.b64decode(content)
         if ":" in name:  # A named tuple of version 1.
             name, notes = "tuple", {"type": name}
         kind = _class(notes.get("type"), old)
