@@ -29,6 +29,7 @@ py_library(
         "//tools/bootstrap:site",
         "//tools/packaging:environments",
         "//tools/packaging:gather",
+        "//tools/testing:matrix",
         "//tools/testing:shards",
     ],
 )

@@ -14,7 +14,7 @@ sys.path.insert(0, str(pathlib.Path(__file__).absolute().parents[1]))
 
 from tools.bootstrap import site
 from tools.packaging import environments, gather
-from tools.testing import shards
+from tools.testing import matrix, shards
 
 CONFIGURATION = ".configure.bazelrc"
 
@@ -25,6 +25,8 @@ class Bazel:
     def __init__(self, args: argparse.Namespace) -> None:
         self._startup: list[str] = args.bazel_startup_option
         self._dry_run: bool = args.dry_run
+        # The matrix is also for other repositories that use the macros.
+        self._folder = None if args.command == "matrix" else site.ROOT
         self._env = {"BAZEL_REAL": args.bazel_path} if args.bazel_path else {}
 
     def _call(self, arguments: Sequence[str], capture: bool) -> subprocess.CompletedProcess[str]:
@@ -35,16 +37,16 @@ class Bazel:
             return subprocess.CompletedProcess(command, 0, "")
         stdout = subprocess.PIPE if capture else None
         env = os.environ | self._env
-        return subprocess.run(command, cwd=site.ROOT, env=env, stdout=stdout, text=True)
+        return subprocess.run(command, cwd=self._folder, env=env, stdout=stdout, text=True)
 
     def run(self, *arguments: str) -> int:
         return self._call(arguments, capture=False).returncode
 
-    def query(self, expression: str) -> list[str]:
-        result = self._call(["query", expression], capture=True)
+    def query(self, *arguments: str) -> str:
+        result = self._call(["query", *arguments], capture=True)
         if result.returncode:
             raise site.SetupError("Bazel could not list the tests.")
-        return result.stdout.split()
+        return result.stdout
 
 
 def configuration(args: argparse.Namespace) -> str:
@@ -79,9 +81,14 @@ def _with_bazel(args: argparse.Namespace) -> int:
     _configure(args)
     bazel = Bazel(args)
     try:
+        if args.command == "matrix":
+            if xml := bazel.query(*args.bazel_option, *matrix.query(args.targets)):
+                print(matrix.table(list(matrix.read(xml))))
+            return 0
         if args.command != "shard":
             return bazel.run(args.command, *args.bazel_option, "--", *args.targets)
-        labels = shards.pick(bazel.query(shards.query(args.backend)), args.index, args.count)
+        tests = bazel.query(shards.query(args.backend)).split()
+        labels = shards.pick(tests, args.index, args.count)
         if args.list or not labels:
             print(*labels, sep="\n", end="\n" if labels else "")
             return 0
@@ -143,6 +150,9 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("build", "test"):
         add = command(name, parents=[calls], help=f"configure, then {name}").add_argument
         add("targets", nargs="*", default=["//..."])
+
+    add = command("matrix", parents=[calls], help="show each test's backends").add_argument
+    add("targets", nargs="*", default=["//..."])
 
     add = command("shard", parents=[calls], help="run one part of a backend's tests").add_argument
     add("backend", choices=shards.CONFIGS)

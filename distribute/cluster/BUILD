@@ -52,6 +52,24 @@ py_library(
 )
 
 py_library(
+    name = "debugger",
+    srcs = ["debugger.py"],
+    deps = [":terminal"],
+)
+
+py_library(
+    name = "terminal",
+    srcs = ["terminal.py"],
+)
+
+cpu_test(
+    name = "debugger_test",
+    size = "small",
+    tags = ["any_jax"],
+    runtime_deps = [":launcher"],
+)
+
+py_library(
     name = "import_path",
     srcs = ["import_path.py"],
 )
@@ -66,11 +84,13 @@ cpu_test(
 py_library(
     name = "launcher",
     srcs = ["launcher.py"],
+    runtime_deps = [":debugger"],
     deps = [
         ":import_path",
         ":output",
         ":placement",
         ":resolver",
+        ":terminal",
         ":workers",
         "//xla_py/cluster:network",
     ],

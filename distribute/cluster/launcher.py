@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from distribute.cluster import import_path, output, placement
+from distribute.cluster import import_path, output, placement, terminal
 from distribute.cluster.resolver import JOB_ID_VARIABLE, port_for
 from distribute.cluster.workers import Plan, Workers
 from xla_py.cluster import network
@@ -49,7 +49,7 @@ def launch(
 
     Args:
       command: the program and its arguments. If it runs `sys.executable`, the workers can import
-        what this process can.
+        what this process can, and `breakpoint()` in any of them comes to this terminal.
       num_workers: how many workers to start on this host.
       env: the workers' environment, in place of this process's, as in `subprocess`.
       log_dir: a folder that gets a copy of each worker's output, as worker-N.log.
@@ -66,7 +66,7 @@ def launch(
     _check(command, num_workers, hosts, host_index, port, max_restarts, min_workers, grace_seconds)
     base = {"PYTHONUNBUFFERED": "1", **(os.environ if env is None else env)}
     if sys.executable in command:
-        base |= import_path.passed_on(base)
+        base = terminal.variables() | base | import_path.passed_on(base)
     gpus = placement.gpus(base)
     if 0 < len(gpus) < num_workers:
         raise ValueError(

@@ -28,6 +28,7 @@ PACKAGES = {
 }
 # Bazel's own module names these, and nothing here loads them.
 UNUSED_MODULES = ("apple_support", "buildozer", "protobuf", "zlib")
+_MERGER = "@xla_distribute//tools/lcov:merge"
 
 
 def _answers(registry: str) -> bool:
@@ -125,6 +126,8 @@ def options(bazel_major: int) -> list[str]:
         # Bazel would ask its default registry, were it given none. This one is empty.
         f"--registry={(site.cache() / 'no-registry').as_uri()}",
         *(f"--override_module={module}={folder}" for module, folder in modules.items()),
+        # Bazel's own tools for coverage come from the internet.
+        *(f"--coverage_{kind}_generator={_MERGER}" for kind in ("output", "report")),
         # For WORKSPACE.
         *(f"--override_repository={module}={modules[module]}" for module in PACKAGES),
     ]

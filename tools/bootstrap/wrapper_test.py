@@ -140,3 +140,19 @@ def test_an_offline_folder_is_checked(wrapper, tmp_path):
     assert "a.deb is missing" in wrapper("info", DISTRIBUTE_OFFLINE=folder)
     (folder / "debian/a.deb").touch()
     assert "but should have 00" in wrapper("info", DISTRIBUTE_OFFLINE=folder)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "aim"),
+    [
+        ("test //a:b --test_filter=c", "//a:b"),
+        ("test --config simulate --test_filter A::test_b b_test_cpu", "b_test_cpu"),
+        ("test //a:b //a:c --test_filter=c", ""),
+        ("test ... a:b --test_filter=c", ""),
+        ("test //a:b", ""),
+    ],
+)
+def test_a_filter_for_one_target_names_that_target(wrapper, tmp_path, arguments, aim):
+    bazel = stand_in(tmp_path / "bin/bazel")
+    bazel.write_text(bazel.read_text() + 'echo "aim=$DISTRIBUTE_TEST_AIM"')
+    assert wrapper(*arguments.split()).endswith(f"aim={aim}\n")

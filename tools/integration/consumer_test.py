@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -9,6 +10,7 @@ from tools import lock
 from tools.bootstrap import site
 from tools.integration import commands, registry
 
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "DISTRIBUTE_PYTHON": "3.11"}
 OLDEST, NEWEST = (f"--repo_env=DISTRIBUTE_PYTHON={version}" for version in ("3.11", "3.13"))
 
 
@@ -28,7 +30,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def bazel(folder):
     def call(*args, env=None, **kwargs):
-        env = {"CUDA_VISIBLE_DEVICES": "", "DISTRIBUTE_PYTHON": "3.11", **(env or {})}
+        env = ENVIRONMENT | (env or {})
         return commands.run(site.ROOT / "tools/bazel", *args, cwd=folder, env=env, **kwargs)
 
     yield call
@@ -56,6 +58,33 @@ def test_the_macros_work_from_another_module(bazel):
 
 def test_the_launcher_works_under_bazel_run(bazel):
     assert "[worker 1] hello from /" in bazel("run", "//greeting:chorus")
+
+
+def test_a_filter_that_matches_nothing_fails_only_for_one_target(bazel):
+    output = bazel("test", "//greeting:text_test_cpu", "--test_filter=typo", succeeds=False)
+    assert "--test_filter=typo matches no case. There are: test_greeting" in output
+    bazel("test", "//greeting:text_test_cpu", "--test_filter=greeting")
+    bazel("test", "//greeting/...", "--test_filter=greeting")
+
+
+def test_the_matrix_gives_the_reasons(bazel, folder):
+    command = (sys.executable, site.ROOT / "tools/build.py", "matrix", "//greeting/...")
+    lines = commands.run(*command, cwd=folder, env=ENVIRONMENT).splitlines()
+    assert [" ".join(line.split()) for line in lines[-6:]] == [
+        "test cpu cpu_tfrt gpu gpu_tfrt 2gpus 2gpus_tfrt tpu tpu_tfrt",
+        "//greeting:text_test on on on on on on off[1] off[1]",
+        "//greeting:workers_test on off[2] on on - - on on",
+        "",
+        "[1] greets no TPU",
+        "[2] no reason given",
+    ]
+
+
+def test_coverage_has_the_lines_of_every_worker(bazel, folder):
+    bazel("coverage", "//greeting:workers_test_cpu", "--combined_report=lcov")
+    report = (folder / "bazel-out/_coverage/_coverage_report.dat").read_text()
+    lines = "DA:1,1\nDA:2,1\nDA:3,1\nDA:4,1\nDA:5,1\nDA:6,0\n"
+    assert f"SF:greeting/parts.py\n{lines}" in report
 
 
 def test_a_suite_leaves_out_its_disabled_targets(bazel):

@@ -1,6 +1,5 @@
-load("@xla_hardware//:hardware.bzl", "HARDWARE")
 load("//:build_defs.bzl", "GPU_2DEVS_BACKEND", "dtensor_test", "py_library")
-load("//third_party/py:defs.bzl", "CUDA_PLUGIN")
+load("//third_party/py:defs.bzl", "jax_for_cuda")
 load(":cpu_test.bzl", "cpu_test")
 load(":dtensor_test_test.bzl", "dtensor_test_tests")
 
@@ -17,6 +16,11 @@ constraint_setting(name = "missing_hardware")
     for platform in ("cuda", "tpu")
 ]
 
+config_setting(
+    name = "collects_coverage",
+    values = {"collect_code_coverage": "true"},
+)
+
 # What dtensor_test adds to a test's deps, under labels that the test cannot be using itself.
 [
     py_library(
@@ -27,14 +31,16 @@ constraint_setting(name = "missing_hardware")
     )
     for name, deps in {
         "accelerator_runner": ["//third_party/py/jax"],
-        # Declared with the plugin only where it is wanted, or a query would download it.
-        "cuda_runner": ["//third_party/py/jax"] + (
-            CUDA_PLUGIN if HARDWARE.mode == "cuda" or HARDWARE.backends["gpu"]["max_workers"] else []
-        ),
+        "coverage_runner": select({
+            ":collects_coverage": ["//distribute/testing/runner:lines"],
+            "//conditions:default": [],
+        }),
         "job_runner": ["//distribute/testing/runner:jobs"],
         "runner": ["//distribute/testing/runner:main"],
     }.items()
 ]
+
+jax_for_cuda(name = "cuda_runner")
 
 py_library(
     name = "checkout",
@@ -49,6 +55,13 @@ py_library(
         "//third_party/py/pytest",
         "//tools:build_files",
     ],
+)
+
+py_library(
+    name = "matrix",
+    srcs = ["matrix.py"],
+    visibility = ["//tools:__pkg__"],
+    deps = [":shards"],
 )
 
 py_library(

@@ -44,9 +44,11 @@ def _why_not(
         return f"needs {workers} workers on {name}, and this host can run {fit}"
     if named:
         return None
-    disabled = name in rule.get("disable", ()) and name not in rule.get("enable", ())
-    if disabled or (twin and name in rule.get("disable_tfrt", ())):
-        return "its dtensor_test disables this backend"
+    lists = [] if name in rule.get("enable", ()) else [rule.get("disable", ())]
+    for disabled in [*lists, rule.get("disable_tfrt", ()) if twin else ()]:
+        if name in disabled:
+            reason = f": {disabled[name]}" if isinstance(disabled, dict) else ""
+            return f"its dtensor_test disables this backend{reason}"
     tags = [*rule.get("tags", ()), *rule.get("backend_tags", {}).get(name, ())]
     return "tagged manual: name the file to run it" if "manual" in tags else None
 

@@ -9,7 +9,8 @@ BUILD = """
 load("//:build_defs.bzl", "dtensor_test")
 cpu_test(name = "one_test", devices = 3)
 dtensor_test(name = "two_test", srcs = ["two_test.py"], workers = 2, env = {"COLOUR": "red"})
-dtensor_test(name = "slow_test", srcs = ["slow_test.py"], tags = ["manual"])
+dtensor_test(name = "slow_test", srcs = ["slow_test.py"], tags = ["manual"],
+             disable_tfrt = {"cpu": "too slow"})
 """
 CASES = {
     "one": "assert os.environ['JAX_NUM_CPU_DEVICES'] == '3'",
@@ -45,4 +46,4 @@ def test_a_manual_test_runs_when_it_is_named(run):
 def test_a_disabled_twin_is_skipped(run):
     output = run("--backend=cpu_tfrt")
     assert "1 passed, 2 skipped" in output
-    assert "disables this backend" in output
+    assert "disables this backend: too slow" in output

@@ -6,7 +6,7 @@ def cpu_test(name, **kwargs):
     dtensor_test(
         name = name,
         srcs = [name + ".py"],
-        disable = ["gpu", "tpu"],
-        disable_tfrt = ["cpu"],
+        disable = {"gpu": "needs no accelerator", "tpu": "needs no accelerator"},
+        disable_tfrt = {"cpu": "needs no second runtime"},
         **kwargs
     )

@@ -42,9 +42,9 @@ def dtensor_test(
       env: Environment variables.
       size: Bazel's test size.
       tags: Tags for every target.
-      disable: Backends whose targets are tagged `manual`.
+      disable: Backends whose targets are tagged `manual`: a list, or a dict with the reasons.
       enable: Backends to take out of `disable` again.
-      disable_tfrt: Backends whose _tfrt twin is tagged `manual`, whatever `enable` says.
+      disable_tfrt: The same for the _tfrt twins, whatever `enable` says.
       additional_backends: Backends beyond cpu, gpu and tpu.
       backend_tags: More tags, by backend.
       backend_deps: More deps, by backend.
@@ -79,13 +79,13 @@ def dtensor_test(
             checked[check] = checked_attributes(check, common, strict_deps, runtime_deps + [_RUNNER], target.deps, name)
         attributes = dict(checked[check])
         attributes["srcs"] = attributes["srcs"] + [_MAIN]
-        attributes["deps"] = attributes["deps"] + [Label("//tools/testing:" + part) for part in target.runner]
+        attributes["deps"] = attributes["deps"] + [Label("//tools/testing:" + part) for part in target.runner + ["coverage_runner"]]
         py_test(
             name = name + "_" + target.suffix,
             main = _MAIN,
             args = args,
             env = ISOLATION | env | target.env | {"DISTRIBUTE_TEST_FILE": "$(rootpath {})".format(file)},
-            env_inherit = inherited + target.env_inherit,
+            env_inherit = inherited + target.env_inherit + ["DISTRIBUTE_TEST_AIM"],
             size = size,
             tags = depset(tags + target.tags).to_list(),
             shard_count = target.shard_count,

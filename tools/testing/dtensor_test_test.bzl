@@ -57,6 +57,15 @@ def _workers_impl(ctx):
 
 _workers_test = unittest.make(_workers_impl)
 
+def _reasons_impl(ctx):
+    env = unittest.begin(ctx)
+    plan = _plan(disable = {"cpu": "no", "gpu": "costs $5"}, enable = ["cpu"], disable_tfrt = {"cpu": "twin", "gpu": "twin"})
+    reasons = {name: target.env.get("DISTRIBUTE_TEST_DISABLED") for name, target in plan.items() if "manual" in target.tags}
+    asserts.equals(env, {"cpu_tfrt": "twin", "gpu": "costs $$5", "gpu_tfrt": "costs $$5"}, reasons)
+    return unittest.end(env)
+
+_reasons_test = unittest.make(_reasons_impl)
+
 def _runfiles_impl(ctx):
     env = analysistest.begin(ctx)
     target = analysistest.target_under_test(env)
@@ -96,6 +105,8 @@ _FAILURES = [
     for attribute in attributes
 ] + [
     ({"disable": "gpu"}, 'disable must be a list of backends, but is "gpu".'),
+    ({"disable": {"cuda": "why"}}, "disable" + _UNKNOWN),
+    ({"disable_tfrt": {"gpu": True}}, "disable_tfrt needs a reason for 'gpu', but has True."),
     ({"shard_count": 4}, "shard_count must be a dict of backends, but is 4."),
     ({"shard_count": {"cpu": 0}}, "each shard_count must be a whole number of at least 1, but is 0."),
     ({"workers": "2"}, 'workers must be a whole number of at least 1, but is "2".'),
@@ -141,6 +152,7 @@ def dtensor_test_tests(name, subject):
     _declared_targets(name, subject)
     _hardware_test(name = name + "_hardware", size = "small")
     _workers_test(name = name + "_workers", size = "small")
+    _reasons_test(name = name + "_reasons", size = "small")
     _runfiles_test(name = name + "_runfiles", size = "small", target_under_test = subject + "_cpu")
     for index, (kwargs, message) in enumerate(_FAILURES):
         case = "{}_refuses_{}_{}".format(name, kwargs.keys()[0], index)

@@ -14,6 +14,17 @@ def _check_backends(hardware, attribute, names, kind):
                 ", ".join(hardware.backends),
             ))
 
+def _reasons(hardware, attribute, backends):
+    """Returns the reason for each backend, which is empty in the form of a list."""
+    if type(backends) != "dict":
+        _check_backends(hardware, attribute, backends, "list")
+        return {backend: "" for backend in backends}
+    _check_backends(hardware, attribute, backends, "dict")
+    for backend, reason in backends.items():
+        if type(reason) != "string" or not reason.strip():
+            fail("dtensor_test: {} needs a reason for '{}', but has {}.".format(attribute, backend, repr(reason)))
+    return backends
+
 def _check_count(attribute, value):
     if type(value) != "int" or value < 1:
         fail("dtensor_test: {} must be a whole number of at least 1, but is {}.".format(attribute, repr(value)))
@@ -52,9 +63,9 @@ def plan_targets(
 
     Args:
       hardware: HARDWARE, from @xla_hardware.
-      disable: A list of backends.
+      disable: A list of backends, or a dict with their reasons.
       enable: A list of backends.
-      disable_tfrt: A list of backends.
+      disable_tfrt: Like `disable`.
       additional_backends: A list of backends.
       backend_tags: A dict by backend.
       backend_deps: A dict by backend.
@@ -66,9 +77,9 @@ def plan_targets(
       A list of structs. `runner` and `lacks` name targets of this package.
     """
     shard_count = {} if shard_count == None else shard_count
-    _check_backends(hardware, "disable", disable, "list")
+    disable = _reasons(hardware, "disable", disable)
     _check_backends(hardware, "enable", enable, "list")
-    _check_backends(hardware, "disable_tfrt", disable_tfrt, "list")
+    disable_tfrt = _reasons(hardware, "disable_tfrt", disable_tfrt)
     _check_backends(hardware, "additional_backends", additional_backends, "list")
     _check_backends(hardware, "backend_tags", backend_tags, "dict")
     _check_backends(hardware, "backend_deps", backend_deps, "dict")
@@ -100,12 +111,18 @@ def plan_targets(
             tags.append("cpu:{}".format(workers))
 
         for twin in (False, True):
-            disabled = backend in disable and backend not in enable or twin and backend in disable_tfrt
+            reason = None if backend in enable else disable.get(backend)
+            if twin and not reason:
+                reason = disable_tfrt.get(backend, reason)
+            own_env = {"XLA_PY_RUNTIME": "stock"} if twin else {}
+            if reason:
+                # For `bazel query`. In a tag it could be taken for other tags.
+                own_env["DISTRIBUTE_TEST_DISABLED"] = reason.replace("$", "$$")
             targets.append(struct(
                 backend = backend,
                 suffix = backend + ("_tfrt" if twin else ""),
-                tags = tags + (["tfrt"] if twin else []) + (_DISABLED if disabled else []),
-                env = env | ({"XLA_PY_RUNTIME": "stock"} if twin else {}),
+                tags = tags + (["tfrt"] if twin else []) + ([] if reason == None else _DISABLED),
+                env = env | own_env,
                 env_inherit = facts["variables"] if real else [],
                 deps = backend_deps.get(backend, []),
                 shard_count = shard_count.get(backend),

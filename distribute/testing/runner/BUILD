@@ -28,10 +28,17 @@ py_library(
     name = "session",
     srcs = ["session.py"],
     deps = [
+        ":target",
         "//distribute/testing:backends",
         "//third_party/py/absl_py",
         "//third_party/py/pytest",
     ],
+)
+
+py_library(
+    name = "lines",
+    srcs = ["lines.py"],
+    deps = ["//third_party/py/coverage"],
 )
 
 py_library(
@@ -69,6 +76,7 @@ py_library(
     deps = [
         ":target",
         ":worker",
+        "//distribute/cluster:terminal",
         "//third_party/py/pytest",
     ],
 )

@@ -14,6 +14,7 @@ from typing import Literal
 
 import pytest
 
+from distribute.cluster import terminal
 from distribute.testing.runner import target, worker
 
 _LOG_LINES = 100
@@ -137,6 +138,8 @@ def _run_job(
         if test.workers > 1:
             launcher = [sys.executable, "-m", f"{__package__}.launch", str(test.workers), str(logs)]
             command, console = [*launcher, *command], pathlib.Path(folder, "console")
+            command.append(f"--pdbcls={terminal.DEBUGGER}:Debugger")
+            environment = terminal.variables() | dict(environment)
         with console.open("w") as output:
             status = subprocess.call(
                 command,

@@ -12,9 +12,17 @@ from distribute.testing.runner import hardware, session, target
 
 
 def main(args: list[str]) -> int:
+    os.environ.update(import_path.passed_on(os.environ))
+    if "COVERAGE_MANIFEST" not in os.environ:
+        return _run(args)
+    # By name, since it is a dependency only under `bazel coverage`.
+    with importlib.import_module("distribute.testing.runner.lines").recorded():
+        return _run(args)
+
+
+def _run(args: list[str]) -> int:
     if status_file := os.environ.get("TEST_SHARD_STATUS_FILE"):
         pathlib.Path(status_file).touch()
-    os.environ.update(import_path.passed_on(os.environ))
     test = target.Target.from_bazel(args)
     print(test.banner(), flush=True)
     options = list(session.OPTIONS)

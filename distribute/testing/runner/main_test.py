@@ -28,7 +28,7 @@ THREE_CASES = """
 
 
 class Run:
-    def __init__(self, folder, source, *args, **env):
+    def __init__(self, folder, source, *args, keys="", **env):
         (folder / "sample_test.py").write_text(textwrap.dedent(source))
         self.logs, xml = folder / "outputs", folder / "test.xml"
         xml.unlink(missing_ok=True)
@@ -42,6 +42,7 @@ class Run:
                 "XML_OUTPUT_FILE": str(xml),
                 **{name: str(value) for name, value in env.items()},
             },
+            input=keys,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -211,3 +212,45 @@ def test_workers_shard_alike_and_an_empty_shard_passes(job):
         (True, {"test_value_one": "passed"}),
         (True, {}),
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "passes"),
+    [
+        ({"DISTRIBUTE_TEST_AIM": "//a:sample_test"}, False),
+        ({"DISTRIBUTE_TEST_AIM": "sample_test_cpu_tfrt", "DISTRIBUTE_TEST_WORKERS": 2}, False),
+        ({"BUILD_WORKSPACE_DIRECTORY": "/"}, False),
+        ({"DISTRIBUTE_TEST_AIM": "//a/..."}, True),
+        ({}, True),
+    ],
+)
+def test_a_filter_that_matches_nothing_fails_if_it_is_aimed_here(run, settings, passes):
+    name = "//a:sample_test_cpu_tfrt"
+    result = run(THREE_CASES, TESTBRIDGE_TEST_ONLY="typo", TEST_TARGET=name, **settings)
+    assert result.passed == passes
+    assert ("matches no case. There are: test_function, Plain." in result.output) != passes
+
+
+def test_a_shard_passes_if_the_filter_matches_in_another(run):
+    settings = {"TEST_SHARD_INDEX": 1, "TEST_TOTAL_SHARDS": 2, "BUILD_WORKSPACE_DIRECTORY": "/"}
+    result = run(THREE_CASES, TESTBRIDGE_TEST_ONLY="test_function", **settings)
+    assert (result.passed, result.cases) == (True, {})
+
+
+@pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.set_trace()", "1 / 0"])
+def test_one_worker_is_debugged_under_bazel_run_with_no_time_limit(job, stop):
+    source = f"""
+        import os
+        from distribute.testing import workers
+
+        def test_it():
+            assert int(os.environ["DISTRIBUTE_TIMEOUT_SECONDS"]) > 86400
+            secret = 41 + workers.worker_id()
+            if workers.worker_id() == 1:
+                {stop}
+            return None
+    """
+    keys = "import time; time.sleep(1.5)\np secret * 100\nc\n"
+    result = job(source, "--pdb", keys=keys, BUILD_WORKSPACE_DIRECTORY="/", TEST_TIMEOUT=1)
+    assert "(Pdb worker 1) 4200" in result.output
+    assert result.cases == {"test_it": "failure" if stop == "1 / 0" else "passed"}

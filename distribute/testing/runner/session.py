@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 import sys
 from collections.abc import Generator
 
@@ -9,7 +10,10 @@ import pytest
 from absl import flags
 
 from distribute.testing import backends
+from distribute.testing.runner import target
 
+# The one target that the command named, which tools/bazel sets beside a --test_filter.
+AIM_VARIABLE = "DISTRIBUTE_TEST_AIM"
 # The same under Bazel, whatever pytest's settings in the repository or the packages installed.
 OPTIONS = (
     "--config-file=/dev/null",
@@ -26,17 +30,30 @@ OPTIONS = (
 )
 
 
+def _short(node_id: str) -> str:
+    return node_id.partition("::")[2].replace("::", ".")
+
+
 def matches(node_id: str, test_filter: str) -> bool:
     """Whether Bazel's --test_filter picks a case: parts of Class.method or globs, with commas."""
-    name = node_id.partition("::")[2].replace("::", ".")
+    name = _short(node_id)
     patterns = [part.strip().replace("::", ".") for part in test_filter.split(",") if part.strip()]
     return not patterns or any(part in name or fnmatch.fnmatchcase(name, part) for part in patterns)
+
+
+def _is_aimed_at() -> bool:
+    """Bazel does not tell a test whether others run too, whose cases a filter may mean."""
+    aim, own = (
+        re.split("[:/]", os.environ.get(name, ""))[-1] for name in (AIM_VARIABLE, "TEST_TARGET")
+    )
+    suite = own.removesuffix("_tfrt").removesuffix(f"_{backends.backend().name}")
+    return target.run_by_hand() or (bool(aim) and aim in (own, suite))
 
 
 class Session:
     def __init__(self) -> None:
         self._flags: list[str] = []
-        self._found = 0
+        self._fault: str | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, parser: pytest.Parser, args: list[str]) -> None:
@@ -50,9 +67,14 @@ class Session:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        self._found = len(items)
+        names = [item.nodeid for item in items]
         yield
         test_filter = os.environ.get("TESTBRIDGE_TEST_ONLY", "")
+        if not names:
+            self._fault = "this file has no test cases."
+        elif _is_aimed_at() and not any(matches(name, test_filter) for name in names):
+            some = ", ".join(map(_short, names[:20]))
+            self._fault = f"--test_filter={test_filter} matches no case. There are: {some}"
         index = int(os.environ.get("TEST_SHARD_INDEX", 0))
         count = int(os.environ.get("TEST_TOTAL_SHARDS", 1))
         chosen = [item for item in items if matches(item.nodeid, test_filter)][index::count]
@@ -69,10 +91,10 @@ class Session:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-            if self._found:
-                session.exitstatus = pytest.ExitCode.OK  # An empty shard, or a filter's doing.
+            if self._fault:
+                print(f"\nERROR: {self._fault}", file=sys.stderr)
             else:
-                print("\nERROR: this file has no test cases.", file=sys.stderr)
+                session.exitstatus = pytest.ExitCode.OK  # An empty shard, or a filter's doing.
         elif exitstatus == pytest.ExitCode.OK and (fault := _fell_back_to_cpu()):
             print(f"\nERROR: {fault}", file=sys.stderr)
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -12,6 +12,12 @@ from distribute.testing.runner import hardware
 
 FILE_VARIABLE = "DISTRIBUTE_TEST_FILE"
 QUICK_VARIABLE = "DISTRIBUTE_TEST_QUICK_COMPILE"
+_PATIENCE_SECONDS = 7 * 24 * 3600
+
+
+def run_by_hand() -> bool:
+    """Whether this is `bazel run`, which sets no time limit and gives the test the terminal."""
+    return "BUILD_WORKSPACE_DIRECTORY" in os.environ
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +33,19 @@ class Target:
 
     @classmethod
     def from_bazel(cls, args: Sequence[str]) -> "Target":
+        # In time to show every worker's stacks before Bazel ends the test.
+        seconds, env = 0.9 * float(os.environ.get("TEST_TIMEOUT", cls.timeout_seconds)), {}
+        if run_by_hand():  # One worker may sit in a debugger, and the others must wait.
+            seconds, limit = _PATIENCE_SECONDS, "DISTRIBUTE_TIMEOUT_SECONDS"
+            env[limit] = os.environ.get(limit, str(seconds))
         return cls(
             name=os.environ.get("TEST_TARGET", ""),
             file=os.environ[FILE_VARIABLE],
             backend=backends.backend(),
             workers=workers.num_workers(),
             args=args,
-            # In time to show every worker's stacks before Bazel ends the test.
-            timeout_seconds=0.9 * float(os.environ.get("TEST_TIMEOUT", cls.timeout_seconds)),
+            env=env,
+            timeout_seconds=seconds,
         )
 
     def banner(self) -> str:

@@ -29,7 +29,7 @@ def record_file(folder: pathlib.Path, worker: int) -> pathlib.Path:
 class Recorder:
     def __init__(self, folder: pathlib.Path, only: str) -> None:
         self._folder, self._only = folder, only
-        self._finished = 0
+        self._finished, self._failed = 0, False
 
     def _write(self, **entry: Any) -> None:
         with record_file(self._folder, workers.worker_id()).open("a") as file:
@@ -57,11 +57,23 @@ class Recorder:
         hook = self._config.hook
         self._write(report=hook.pytest_report_to_serializable(config=self._config, report=report))
         if report.failed and workers.num_workers() > 1:
-            # The others may be waiting for this one, and so may JAX's handlers at exit.
             print(f"\n{TRACEBACK_HEADING}\n{report.longreprtext}", flush=True)
+            self._failed = True
+            if not self._config.option.usepdb:
+                self._stop_if_failed()
+
+    def _stop_if_failed(self) -> None:
+        # The others may be waiting for this one, and so may JAX's handlers at exit.
+        if self._failed:
             os._exit(1)
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_exception_interact(self) -> None:
+        """Comes after the debugger of --pdb."""
+        self._stop_if_failed()
+
     def pytest_runtest_logfinish(self) -> None:
+        self._stop_if_failed()
         # Through files, because a test need not have joined a cluster.
         self._finished += 1
         marks = [self._folder / f"done-{self._finished}-{n}" for n in range(workers.num_workers())]

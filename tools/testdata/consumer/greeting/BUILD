@@ -22,6 +22,11 @@ py_library(
     ],
 )
 
+py_library(
+    name = "parts",
+    srcs = ["parts.py"],
+)
+
 py_binary(
     name = "hello",
     srcs = ["hello.py"],
@@ -32,7 +37,7 @@ dtensor_test(
     name = "text_test",
     srcs = ["text_test.py"],
     additional_backends = [GPU_2DEVS_BACKEND],
-    disable = ["tpu"],
+    disable = {"tpu": "greets no TPU"},
     shard_count = {"cpu": 2},
     deps = [":text"],
 )
@@ -42,7 +47,10 @@ dtensor_test(
     srcs = ["workers_test.py"],
     disable_tfrt = ["cpu"],
     workers = 2,
-    deps = ["@xla_distribute//distribute/testing:workers"],
+    deps = [
+        ":parts",
+        "@xla_distribute//distribute/testing:workers",
+    ],
 )
 
 py_binary(
