@@ -314,7 +314,7 @@ dtensor_test(
         "tpu_v4_2x2",
     ],
     devices = 3,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     env = {"DISTRIBUTE_TEST_QUICK_COMPILE": "0"},
     deps = [
         ":functions",
@@ -352,7 +352,7 @@ dtensor_test(
         "tpu_v4_2x2",
     ],
     devices = 2,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":distribute",
         "//distribute/testing",
@@ -390,7 +390,7 @@ dtensor_test(
         "tpu_v4_2x2",
     ],
     devices = 3,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":functions",
         ":trees",

@@ -304,7 +304,7 @@ dtensor_test(
     srcs = ["manager_test.py"],
     data = glob(["testdata/version_1/**"]),
     devices = 4,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":claims",
         ":manifest",
@@ -327,7 +327,7 @@ dtensor_test(
     size = "large",
     srcs = ["resume_test.py"],
     devices = 4,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         "//distribute",
         "//distribute/dtensor",

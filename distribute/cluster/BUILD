@@ -248,10 +248,10 @@ dtensor_test(
     name = "faults_test",
     size = "medium",
     srcs = ["faults_test.py"],
-    disable = [
-        "gpu",
-        "tpu",
-    ],
+    disable = {
+        "gpu": "starts its own workers on CPUs",
+        "tpu": "starts its own workers on CPUs",
+    },
     deps = [
         ":test_jobs",
         "//third_party/py/absl_py",
@@ -273,10 +273,10 @@ dtensor_test(
     name = "hosts_test",
     size = "medium",
     srcs = ["hosts_test.py"],
-    disable = [
-        "gpu",
-        "tpu",
-    ],
+    disable = {
+        "gpu": "starts its own workers on CPUs",
+        "tpu": "starts its own workers on CPUs",
+    },
     tags = ["system"],
     runtime_deps = ["//distribute/cli:main"],
     deps = [

@@ -162,7 +162,7 @@ dtensor_test(
         "tpu_v4_2x2",
     ],
     devices = 4,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":dtensor",
         "//distribute/testing:backends",

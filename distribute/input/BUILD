@@ -131,7 +131,7 @@ dtensor_test(
         "tpu_v4_2x2",
     ],
     devices = 3,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":batches",
         ":datasets",
@@ -171,7 +171,7 @@ cpu_test(
 dtensor_test(
     name = "workers_test",
     srcs = ["workers_test.py"],
-    disable = ["tpu"],
+    disable = {"tpu": "one process owns a host's TPUs"},
     workers = 2,
     deps = [
         ":batches",

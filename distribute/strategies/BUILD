@@ -78,7 +78,7 @@ dtensor_test(
     name = "fully_sharded_conformance_test",
     srcs = ["fully_sharded_conformance_test.py"],
     devices = 2,
-    disable = ["tpu"],
+    disable = {"tpu": "one process owns a host's TPUs"},
     workers = 2,
     deps = [
         ":fully_sharded",
@@ -96,7 +96,7 @@ dtensor_test(
         "tpu_v4_2x2",
     ],
     devices = 4,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":fully_sharded",
         "//distribute:functions",
@@ -120,8 +120,8 @@ dtensor_test(
 dtensor_test(
     name = "local_sgd_test",
     srcs = ["local_sgd_test.py"],
-    disable = ["tpu"],
-    disable_tfrt = ALL_BACKENDS,
+    disable = {"tpu": "one process owns a host's TPUs"},
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     workers = 2,
     deps = [
         ":local_sgd",
@@ -156,7 +156,7 @@ dtensor_test(
     name = "multi_worker_conformance_test",
     srcs = ["multi_worker_conformance_test.py"],
     devices = 2,
-    disable = ["tpu"],
+    disable = {"tpu": "one process owns a host's TPUs"},
     workers = 2,
     deps = [
         ":multi_worker_mirrored",
@@ -168,7 +168,7 @@ dtensor_test(
     name = "multi_worker_mirrored_strategy_test",
     srcs = ["multi_worker_mirrored_strategy_test.py"],
     devices = 4,
-    disable = ["tpu"],
+    disable = {"tpu": "one process owns a host's TPUs"},
     workers = 2,
     deps = [
         ":contract",
@@ -192,7 +192,7 @@ dtensor_test(
         "tpu_v4_2x2",
     ],
     devices = 4,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":mirrored",
         ":one_device",
@@ -206,11 +206,11 @@ dtensor_test(
         name = "plain_jax_{}_test".format(name),
         srcs = ["plain_jax_test.py"],
         devices = devices,
-        disable = [] if workers * devices == 1 else [
-            "gpu",
-            "tpu",
-        ],
-        disable_tfrt = ALL_BACKENDS,
+        disable = {} if workers * devices == 1 else {
+            "gpu": "varies the number of CPU devices",
+            "tpu": "varies the number of CPU devices",
+        },
+        disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
         env = {"DISTRIBUTE_TEST_QUICK_COMPILE": "0"},
         workers = workers,
         deps = [

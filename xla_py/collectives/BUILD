@@ -74,7 +74,7 @@ dtensor_test(
     name = "ops_test",
     srcs = ["ops_test.py"],
     devices = 2,
-    disable = ["tpu"],
+    disable = {"tpu": "one process owns a host's TPUs"},
     workers = 2,
     deps = [
         ":collectives",

@@ -34,11 +34,11 @@ py_library(
 dtensor_test(
     name = "decompositions_test",
     srcs = ["decompositions_test.py"],
-    disable = ["tpu"],
-    disable_tfrt = [
-        "cpu",
-        "gpu",
-    ],
+    disable = {"tpu": "no float64"},
+    disable_tfrt = {
+        "cpu": "the kernels are its subject",
+        "gpu": "a GPU always uses XLA's solvers",
+    },
     deps = [
         ":checks",
         ":decompositions",
@@ -64,11 +64,11 @@ py_library(
 dtensor_test(
     name = "derivatives_test",
     srcs = ["derivatives_test.py"],
-    disable = ["tpu"],
-    disable_tfrt = [
-        "cpu",
-        "gpu",
-    ],
+    disable = {"tpu": "no float64"},
+    disable_tfrt = {
+        "cpu": "the kernels are its subject",
+        "gpu": "a GPU always uses XLA's solvers",
+    },
     deps = [
         ":checks",
         ":decompositions",
@@ -141,10 +141,10 @@ dtensor_test(
     name = "tall_test",
     srcs = ["tall_test.py"],
     devices = 4,
-    disable = [
-        "gpu",
-        "tpu",
-    ],
+    disable = {
+        "gpu": "shards over CPU devices",
+        "tpu": "shards over CPU devices",
+    },
     deps = [
         ":checks",
         ":decompositions",

@@ -127,7 +127,7 @@ dtensor_test(
     name = "compiled_function_test",
     size = "small",
     srcs = ["compiled_function_test.py"],
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":cells",
         ":compiled_function",
