@@ -29,6 +29,10 @@ class Caller(NamedTuple):
         return bool(_loop(self.code, self.offset))
 
     @property
+    def is_for(self) -> bool:
+        return dis.opname[self.code.co_code[_instruction(self.code, self.offset)]] == "FOR_ITER"
+
+    @property
     def is_looping(self) -> bool:
         """Whether this thread is still within a loop that will ask again."""
         loop = _loop(self.code, self.offset)
@@ -95,5 +99,6 @@ def _loop(code: CodeType, offset: int) -> range:
     handlers = [entry.target for entry in entries if entry.start <= offset < entry.end]
     caught = [each.argval for at in handlers for each in instructions if at < each.offset <= at + 4]
     if "StopIteration" in caught or (own.opname == "CALL" and own.arg == 2):
-        return range(len(code.co_code))
+        loops = [range(x.offset, x.argval) for x in instructions if x.opname == "FOR_ITER"]
+        return min((x for x in loops if offset in x), key=len, default=range(len(code.co_code)))
     return range(0)

@@ -121,9 +121,8 @@ class Position:
 
     def begin(self, path: callers.Path) -> Pass:
         current, last = self._current, self._unsure.pop(path, None)
-        within = any(
-            reader and reader.is_looping for reader in (current, last, *self._unsure.values())
-        )
+        begun = filter(None, (current, last, *self._unsure.values()))
+        within = any(each.caller and each.caller.is_for and each.is_looping for each in begun)
         again = last is not None
         if not within:
             if last and self._may_be_loop(last) and self._is_over(last):

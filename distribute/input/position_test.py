@@ -75,6 +75,16 @@ def counted_slices(data, log, save):
         save()
 
 
+def counted_with_defaults(data, log, save):
+    kept = iter(data)
+    next(kept, None)
+    for _ in range(data.epoch, EPOCHS):
+        batches = iter(data)
+        for _ in range(4):
+            log.append(rows(next(batches, None)))
+        save()
+
+
 def part_of_each_epoch(data, log, save):
     for epoch in range(data.epoch, 4):
         batches = iter(data)
@@ -122,6 +132,7 @@ PROGRAMS = [
     until_the_default,
     counted_calls,
     counted_slices,
+    counted_with_defaults,
     part_of_each_epoch,
     by_steps,
     with_looks,

@@ -1,5 +1,6 @@
 """Compares indexable sources by a sample of their rows, among workers and with a saved run."""
 
+import copy
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -59,7 +60,7 @@ class Sampler:
         batches = self._batches
         rows = np.arange(min(batches.num_rows, batches.global_batch_size, _TRIED_ROWS))
         given = batches.take(rows)
-        results = [batches.transformed(jax.tree.map(np.copy, given), rows, 0) for _ in range(2)]
+        results = [batches.transformed(copy.deepcopy(given), rows, 0) for _ in range(2)]
         own = [[_checksum(leaf) for leaf in leaves] for leaves, _ in results]
         chief, *others = agreement.exchange(self._job, "a trial of a transform", own)
         return chief[0] != chief[1] and chief in others
