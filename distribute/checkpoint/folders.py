@@ -111,8 +111,13 @@ def commit(partial: Path, step: int, run: str, max_to_keep: int | None) -> None:
 
 def _checkpoints(directory: Path) -> list[tuple[int, int, Path]]:
     """The step, rank and folder of each, in that order."""
-    named = ((int(m[1]), _rank(m), directory / m[0]) for m in _matching(directory, _COMPLETE))
-    return sorted(found for found in named if is_checkpoint(found[2]))
+    while True:
+        matches = _matching(directory, _COMPLETE)
+        named = ((int(m[1]), _rank(m), directory / m[0]) for m in matches)
+        found = sorted(each for each in named if is_checkpoint(each[2]))
+        # Meanwhile another job may have added a checkpoint, and deleted the ones that we saw.
+        if [m[0] for m in matches] == [m[0] for m in _matching(directory, _COMPLETE)]:
+            return found
 
 
 def _rank(match: re.Match[str]) -> int:

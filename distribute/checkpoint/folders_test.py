@@ -67,6 +67,18 @@ class FoldersTest(parameterized.TestCase):
             self.assertEqual(left, [directory / "step_9/notes"] * users_file)
         self.assertEqual(outcomes, {(9, "00"), (step, "11"), (step, "22")})
 
+    def test_a_reader_finds_a_checkpoint_while_one_replaces_another(self):
+        directory = pathlib.Path(self.create_tempdir())
+        save(directory, 1, "1")
+
+        def late(folder):
+            patch.stop()
+            save(directory, 2, "2")
+            return folders.is_checkpoint(folder)
+
+        (patch := mock.patch.object(folders, "is_checkpoint", late)).start()
+        self.assertEqual(newest(directory), (2, "22"))
+
     def test_only_our_folders_are_touched_and_links_are_not_followed(self):
         directory, elsewhere = (pathlib.Path(self.create_tempdir()) for _ in range(2))
         save(elsewhere, 1, "1")
