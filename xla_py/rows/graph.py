@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src.interpreters import partial_eval
 
 from xla_py.tracing import jaxprs
 
@@ -25,7 +26,7 @@ _CALLS = {
     "xla_metadata_call": "jaxpr",
 }
 # These repeat a draw until all elements are accepted, which leaves the elements independent.
-_SAMPLERS = ("_poisson", "_binomial", "_gamma")
+_SAMPLERS = ("_poisson", "_gamma")
 _serials = itertools.count()
 
 
@@ -63,13 +64,8 @@ def build(jaxpr: jaxprs.Jaxpr, key: int) -> tuple[list[Node], list[Node]]:
         Node("input", [], var.aval.shape, var.aval.dtype, index=i, keyed=i == key)
         for i, var in enumerate(jaxprs.bare(jaxpr).invars)
     ]
-    builder = _Builder([])
+    builder = _Builder([], [])
     return builder.open(jaxpr, inputs), builder.writes
-
-
-def _constant(value: Any) -> Node:
-    kind = jax.typeof(value)
-    return Node("constant", [], kind.shape, kind.dtype, {"value": value})
 
 
 def _is_jaxs(function: Any) -> bool:
@@ -79,15 +75,26 @@ def _is_jaxs(function: Any) -> bool:
 @dataclasses.dataclass
 class _Builder:
     writes: list[Node]
+    opened: list[jaxprs.Env[Node]]  # The first is the model's own.
     depth: int = 0  # Of loops.
     source: Any = None  # Set within JAX's own functions, whose traces are older than this call.
     derivatives: bool = True
 
     def open(self, jaxpr: jaxprs.Jaxpr, args: Sequence[Node]) -> list[Node]:
-        env = jaxprs.Env(jaxpr, args, _constant)
+        env = jaxprs.Env(jaxpr, args, self._constant)
+        self.opened.append(env)
         for eqn in jaxprs.bare(jaxpr).eqns:
             env.write(eqn.outvars, self._equation(eqn, env.read(eqn.invars)))
         return env.read(jaxprs.bare(jaxpr).outvars)
+
+    def _constant(self, value: Any) -> Node:
+        # A custom rule is traced late, and can refer to a value of the model's finished trace.
+        if isinstance(value, partial_eval.DynamicJaxprTracer) and not self.derivatives:
+            model = self.opened[0]
+            if jaxprs.is_literal(value.val) or value.val in model:
+                return model.read([value.val])[0]
+        kind = jax.typeof(value)
+        return Node("constant", [], kind.shape, kind.dtype, {"value": value})
 
     def _equation(self, eqn: jaxprs.Eqn, args: list[Node]) -> list[Node]:
         name, params = eqn.primitive.name, eqn.params
@@ -214,7 +221,7 @@ class _Builder:
         changed = [kinds[i] for i in ins] if forward else [eqn.outvars[i].aval for i in outs]
         try:
             jaxpr = jax.make_jaxpr(rule)(*jax.tree.map(jaxprs.shape_of, (kinds, changed)))
-        except NotImplementedError:  # It has no derivative.
+        except Exception:  # It has no derivative, and says so if one is asked for.
             return results
         seeds = [args[i] for i in ins] if forward else [results[i] for i in outs]
         changes = [_like(x, "change", [x], source) for x in seeds]

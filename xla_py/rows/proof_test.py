@@ -41,6 +41,13 @@ def own_gradient(_, x):
     return function(x, jnp.asarray(W))
 
 
+def reversal(_, x):
+    strength = jnp.sum(W)
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, g: (-strength * g,))
+    return function(x)
+
+
 def siamese(_, x):
     both = jnp.concatenate([x, -x]) @ W
     return both[: len(x)] * jnp.split(both, 2)[1]
@@ -92,6 +99,7 @@ APART = {
     "inner_gradient": lambda _, x: jax.grad(lambda x: recurrence(x).sum())(x),
     "custom_vjp": with_gradient(lambda g, x, w: (-g @ w.T, jnp.einsum("bti,btj->ij", x, g))),
     "custom_vjp_of_a_loop": own_gradient,
+    "custom_vjp_with_a_closure": reversal,
     "custom_jvp": with_tangent(lambda t: 2 * t),
     "mean": lambda _, x: 0.1 * jnp.square(x).mean() + jnp.sum(W),
     "means": lambda _, x: (x.mean(0) * W).sum() - x.sum() / len(x) + (x / len(x)).sum(),
