@@ -66,6 +66,8 @@ py_library(
         "//distribute:trees",
         "//distribute/training:random_stream",
         "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/tracing:frames",
     ],
 )
 

@@ -48,8 +48,6 @@ class KerasModel(Model):
     def _train(self, params: Any, state: Any, key: jax.Array, row: Arguments) -> tuple[Any, Any]:
         args, kwargs = row[0], {"training": True} | row[1]
         wants_losses = kwargs.pop("return_losses", False)
-        seeds = jax.random.key_data(jax.random.split(key, len(state)))
-        seeded = [seed if x is None else x for seed, x in zip(seeds, state, strict=True)]
         # Keras has no public way to reach nested layers, or to supply batch norm's statistics.
         norms = [
             layer
@@ -60,7 +58,7 @@ class KerasModel(Model):
             for layer in norms:
                 vars(layer)["_moments"] = functools.partial(_moments, layer.axis)
             outputs, new, losses = self._model.stateless_call(
-                params, seeded, *args, return_losses=True, **kwargs
+                params, _seeded(state, key), *args, return_losses=True, **kwargs
             )
         finally:
             for layer in norms:
@@ -77,8 +75,13 @@ class KerasModel(Model):
 
     def _infer(self, params: Any, state: Any, batch: Arguments) -> Any:
         others = [v.value if x is None else x for v, x in zip(self._others, state, strict=True)]
-        kwargs = {"training": False} | batch[1]
-        return self._model.stateless_call(params, others, *batch[0], **kwargs)[0]
+        args, kwargs = batch[0], {"training": False} | batch[1]
+        outputs, new = self._model.stateless_call(params, others, *args, **kwargs)
+        if all(x is not None or a is b for x, a, b in zip(state, others, new, strict=True)):
+            return outputs
+        # A layer has drawn from its stored seed, which would be the same at every call.
+        seeded = _seeded(state, self._new_key())
+        return self._model.stateless_call(params, seeded, *args, **kwargs)[0]
 
     def _assemble(self, params: Any, state: Any) -> keras.Layer:
         variables = [*self._model.trainable_variables, *self._others]
@@ -86,6 +89,11 @@ class KerasModel(Model):
             if value is not None:
                 variable.assign(value)
         return self._model
+
+
+def _seeded(state: list[Any], key: jax.Array) -> list[Any]:
+    seeds = jax.random.key_data(jax.random.split(key, len(state)))
+    return [seed if x is None else x for seed, x in zip(seeds, state, strict=True)]
 
 
 def _moments(axis: int, x: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:

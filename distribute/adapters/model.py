@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from distribute import trees
 from distribute.adapters import rows
 from distribute.training.random_stream import RandomStream
+from xla_py.tracing import frames
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -28,6 +30,9 @@ class Model(abc.ABC):
         self.params = trees.variables(params)
         self.state = trees.variables(state, trainable=False, name="state")
         self._random = RandomStream(seed)
+        # `predict` has keys of its own, so that evaluating leaves the training as it is.
+        self._samples = RandomStream(~seed)
+        self._eager_seeds = np.random.default_rng(seed % 2**64)
         self.variables = {
             "params": self.params,
             "state": self.state,
@@ -38,7 +43,9 @@ class Model(abc.ABC):
         """One training pass over this replica's rows. It updates `state`.
 
         Batch norm uses the statistics of the global batch. Apart from that, each row goes through
-        the model alone, with random numbers that depend only on its place in the data.
+        the model alone, with random numbers that depend only on its place in the data. A model
+        for which that might not equal a call on the global batch is refused. A scalar result comes
+        as a value for each row, whose mean it is.
 
         Args:
           params: values in the structure of `self.params`, to differentiate.
@@ -58,13 +65,22 @@ class Model(abc.ABC):
         return outputs
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's outputs in inference mode, with the current weights. It changes nothing."""
+        """The model's outputs in inference mode, with the current weights.
+
+        It leaves `variables` as they are. Layers that hold their own seeds draw anew at each call.
+        """
         return self._infer(trees.read(self.params), trees.read(self.state), (args, kwargs))
 
     def unwrap(self) -> Any:
         """The trained model in the library's own form. If it is sharded, all workers must call."""
         local = jax.tree.map(lambda v: jnp.asarray(v.numpy()), (self.params, self.state))
         return self._assemble(*local)
+
+    def _new_key(self) -> jax.Array:
+        if frames.current():
+            return self._samples.per_replica()
+        # One worker may be calling alone, and then cannot write a variable.
+        return jax.random.key(self._eager_seeds.integers(2**31))
 
     @abc.abstractmethod
     def _train(self, params: Any, state: Any, key: jax.Array, row: Arguments) -> tuple[Any, Any]:

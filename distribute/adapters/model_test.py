@@ -69,6 +69,13 @@ class AdapterCase(testing.TestCase):
         self.assertLen(np.unique(outputs == 0, axis=0), 10)
         self.assertBetween(np.mean(outputs == 0), 0.4, 0.6)
 
+    def assert_predicts_anew(self, model):
+        before = jax.tree.map(np.asarray, model.variables)
+        calls = [y for y, _ in self.passes(lambda x: (model.predict(x), ()), ONES)]
+        outputs = np.concatenate([*calls, model.predict(ONES), model.predict(ONES)])
+        self.assertLen(np.unique(outputs, axis=0), 20)
+        self.assertAllEqual(model.variables, before)
+
 
 class LinenTest(AdapterCase):
     def test_batch_norm(self):
@@ -258,6 +265,18 @@ class NNXTest(AdapterCase):
         self.assertAllEqual(model.predict(ONES), ONES)
         self.assert_drops_by_row(adapters.NNXModel(nnx.Dropout(0.5)), rngs=nnx.Rngs(0))
 
+    def test_a_layer_that_samples_at_inference(self):
+        nnx = nnx_support.import_nnx()
+
+        class Noise(nnx.Module):
+            def __init__(self):
+                self.rngs = nnx.Rngs(0)
+
+            def __call__(self, x):
+                return jax.random.normal(self.rngs(), x.shape)
+
+        self.assert_predicts_anew(adapters.NNXModel(Noise()))
+
 
 class EquinoxTest(AdapterCase):
     def test_batch_norm(self):
@@ -341,6 +360,14 @@ class KerasTest(AdapterCase):
         net = keras.Sequential([keras.Input((64,)), keras.layers.Dropout(0.5)])
         self.assert_drops_by_row(model := adapters.KerasModel(net))
         self.assertAllEqual(model.predict(ONES), ONES)
+
+    def test_a_layer_that_samples_at_inference(self):
+        class Noise(keras.layers.GaussianNoise):
+            def call(self, x):
+                return super().call(x, training=True)
+
+        net = keras.Sequential([keras.Input((64,)), Noise(1.0)])
+        self.assert_predicts_anew(adapters.KerasModel(net))
 
     def test_a_loss_that_is_summed_over_the_rows_is_refused(self):
         class Activity(keras.Layer):

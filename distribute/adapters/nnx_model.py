@@ -1,5 +1,6 @@
 """The adapter for Flax NNX."""
 
+import operator
 from typing import Any
 
 import jax
@@ -34,7 +35,15 @@ class NNXModel(Model):
     def _infer(self, params: Any, state: Any, batch: Arguments) -> Any:
         module = self._assemble(params, state)
         module.eval()
-        return module(*batch[0], **batch[1])
+        before = jax.tree.leaves(nnx.state(module, nnx.RngState))
+        args, kwargs = batch
+        outputs = module(*args, **kwargs)
+        if all(map(operator.is_, before, jax.tree.leaves(nnx.state(module, nnx.RngState)))):
+            return outputs
+        # A layer has drawn from its stored key, which would be the same at every call.
+        module = self._merge(params, state, rows.rekeyed(self._rngs, self._new_key()))
+        module.eval()
+        return module(*args, **kwargs)
 
     def _assemble(self, params: Any, state: Any) -> Any:
         return self._merge(params, state, self._rngs)

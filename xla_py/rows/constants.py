@@ -32,8 +32,8 @@ def elements(node: Node) -> np.ndarray | None:
 
 def number(node: Node, depth: int = 8) -> float | None:
     """The one real number that fills it."""
-    if (known := elements(node)) is not None:
-        return float(known.item()) if known.size == 1 and not np.iscomplexobj(known) else None
+    if math.prod(node.shape) == 1 and (known := elements(node)) is not None:
+        return None if np.iscomplexobj(known) else float(known.item())
     if not depth or (node.op not in _COPIES and node.op not in _ARITHMETIC):
         return None
     values = []

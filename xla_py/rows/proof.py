@@ -82,11 +82,10 @@ def prove(whole: jaxprs.Jaxpr, single: jaxprs.Jaxpr, rows: int, results: int) ->
     if len(ours) != len(theirs) or len(writes) != len(other_writes):
         raise Unproved(Node("the number of its results", [], (), None))
     for i, (a, b) in enumerate(zip(ours + writes, theirs + other_writes, strict=True)):
-        if i >= results:
-            goals.append(_Goal(a, b, _SHARED, a))
-        elif a.shape == b.shape:
-            goals.append(_Goal(a, b, _SUM, a, _ONE / rows))
-        elif a.shape[:1] == (rows,) and a.shape[1:] == b.shape[1:]:
+        if a.shape == b.shape:
+            mean = _Goal(a, b, _SUM, a, _ONE / rows)
+            goals.append(mean if i < results else _Goal(a, b, _SHARED, a))
+        elif i < results and a.shape[:1] == (rows,) and a.shape[1:] == b.shape[1:]:
             goals.append(_Goal(a, b, math.prod(a.shape[1:]), a))
         else:
             raise Unproved(a)

@@ -104,7 +104,8 @@ def entered(frame: Frame) -> Iterator[None]:
 def without_replica_axis() -> Iterator[None]:
     """Hides the replicas from `jax.lax`'s collectives. Ours still work."""
     view, axes = replica(), core.get_axis_env()
-    core.trace_ctx.set_axis_env(axes.pop_pure(view.axis) if view else axes)
+    if view and axes.axis_exists(view.axis):
+        core.trace_ctx.set_axis_env(axes.pop_pure(view.axis))
     try:
         yield
     finally:
