@@ -1,6 +1,7 @@
 """Tells a process that is slow from one that does nothing."""
 
 import contextlib
+import os
 import time
 
 import psutil
@@ -8,6 +9,8 @@ import psutil
 # A process that only waits, with XLA's threads polling, uses about a hundredth of a core.
 _CORES = 0.05
 _BYTES_A_SECOND = 1 << 16
+# The process has ended or is another user's, or this kernel does not count.
+_HIDDEN = (psutil.Error, OSError, AttributeError, ValueError)
 
 
 class Meter:
@@ -35,28 +38,33 @@ class Meter:
         began, before = self._start
         if now - began < span_seconds:
             return
-        own = psutil.Process()
-        used = {own.pid: _own_use(own)}
-        for child in own.children(recursive=True):
-            with contextlib.suppress(psutil.Error):  # It has ended, or changed its user.
-                used[child.pid] = sum(child.cpu_times()[:4]), _bytes(child)
+        used = _childrens_use() | {0: _own_use()}
         seconds, moved = (
             sum(use[i] - before.get(pid, (0, 0))[i] for pid, use in used.items()) / (now - began)
             for i in range(2)
         )
         self.idle = seconds < _CORES and moved < _BYTES_A_SECOND
         self.spans += not self.idle
-        self._start = now, used | {own.pid: _own_use(own)}  # Finding the children reads files.
+        self._start = now, used | {0: _own_use()}  # Finding the children reads files.
 
 
-def _own_use(process: psutil.Process) -> tuple[float, int]:
-    ended_children = sum(process.cpu_times()[2:4])
-    return time.process_time() - time.thread_time() + ended_children, _bytes(process)
+def _own_use() -> tuple[float, int]:
+    times = os.times()
+    seconds = time.process_time() - time.thread_time() + times.children_user + times.children_system
+    return seconds, _bytes(os.getpid())
 
 
-def _bytes(process: psutil.Process) -> int:
-    try:
-        counters = process.io_counters()
-    except (AttributeError, OSError, psutil.Error):  # Some kernels do not count.
-        return 0
-    return int(counters.read_chars + counters.write_chars)
+def _childrens_use() -> dict[int, tuple[float, int]]:
+    used = {}
+    with contextlib.suppress(*_HIDDEN):
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(*_HIDDEN):
+                used[child.pid] = sum(child.cpu_times()[:4]), _bytes(child.pid)
+    return used
+
+
+def _bytes(pid: int) -> int:
+    with contextlib.suppress(*_HIDDEN):
+        counters = psutil.Process(pid).io_counters()
+        return int(counters.read_chars + counters.write_chars)
+    return 0

@@ -87,7 +87,7 @@ class Job:
         self.num_workers = num_workers
         self._progress = progress or Progress(DEFAULT_TIMEOUT_SECONDS)
         self._store = store
-        self._ledger = store and Ledger(store, worker_id)
+        self._ledger = None if store is None else Ledger(store, worker_id)
         self._runs: dict[int, int] = {}  # By tag, which workers agree on.
         self._channels: list[Channel] = []
         self._channel_counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)

@@ -12,7 +12,7 @@ _DIGEST_BYTES = 16
 _ADVICE = (
     "Code, constants and arguments that are not per-replica values must be equal on all workers: "
     "compute them alike, or take the chief's with strategy.broadcast. Pass what is a worker's own "
-    "as a per-replica value, from a distributed dataset or "
+    "as a per-replica argument, made by a distributed dataset or by "
     "strategy.experimental_distribute_values_from_function."
 )
 

@@ -6,10 +6,9 @@ passes its own arguments. Variables start equal, so they stay so if all of that 
 
 import collections
 import hashlib
-import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,13 @@ from xla_py.tracing.cells import Cell
 
 # A prime, so that the rows of an array do not line up with those of the table that is summed.
 _WIDTH = 1021
-_ORIGIN = operator.attrgetter("origin")
 _unread: collections.deque["_OnDevice"] = collections.deque()
+
+
+class _Program(NamedTuple):
+    name: str
+    outline: outline.Outline
+    types: list[Any]  # Of the arguments that matter.
 
 
 class Notary:
@@ -45,62 +49,77 @@ class Notary:
         if variables:
             split = {i: not written[i].value.is_fully_replicated for i in variables}
             one_axis = len(written[0].sharding.mesh.axis_names) == 1
-            self.outline = outline.of_state(jaxpr, split, own_noise=one_axis)
+            found = outline.of_state(jaxpr, split, own_noise=one_axis)
         else:
-            self.outline = outline.of_global_code(jaxpr, range(len(written), len(body.outvars)))
-        self.name = name
-        self._cells = variables + [i for i in self.outline.inputs if i < num_cells]
-        self._positions = [i - num_cells for i in self.outline.inputs if i >= num_cells]
-        self.types = [body.invars[num_cells + i].aval for i in self._positions]
+            found = outline.of_global_code(jaxpr, range(len(written), len(body.outvars)))
+        self._cells = variables + [i for i in found.inputs if i < num_cells]
+        self._positions = [i - num_cells for i in found.inputs if i >= num_cells]
+        types = [body.invars[num_cells + i].aval for i in self._positions]
+        self._program = _Program(name, found, types)
         # A loop that holds its own state passes back results, which are proved equal already.
         self._trusts_devices = not variables
-        self._last: dict[int, tuple[weakref.ref[jax.Array], Any]] = {}
+        # Most calls are like the last one, which these find out quickly.
+        self._last_call: _Call | None = None
+        self._last_cells: list[int] = []
+        self._last_origins = 0
+        self._skipped: list[Any] = [object()] * len(self._positions)  # Shardings.
+        self._known: dict[int, tuple[weakref.ref[jax.Array], bytes | _OnDevice]] = {}
 
     def describe(self, cells: list[Cell], args: list[Any]) -> "_Call":
-        origins = tuple(map(_ORIGIN, map(cells.__getitem__, self._cells)))
-        values = [self._summary(i, args[position]) for i, position in enumerate(self._positions)]
-        return _Call(self, hash(origins), values)
+        if (origins := [cell.origin for cell in cells]) != self._last_cells:
+            self._last_cells, self._last_call = origins, None
+            self._last_origins = hash(tuple(origins[i] for i in self._cells))
+        values = [
+            b""
+            if getattr(args[at], "sharding", None) is self._skipped[i]
+            else self._of(i, args[at])
+            for i, at in enumerate(self._positions)
+        ]
+        if self._last_call is None or values != self._last_call.values:
+            self._last_call = _Call(self._program, self._last_origins, values)
+        return self._last_call
 
-    def _summary(self, index: int, value: Any) -> "bytes | _OnDevice":
-        if not isinstance(value, jax.Array):
-            return summary(np.asarray(value, self.types[index].dtype))
-        if (last := self._last.get(index)) and last[0]() is value:
-            return last[1]  # type: ignore[no-any-return]
+    def _of(self, index: int, value: Any) -> "bytes | _OnDevice":
+        if not hasattr(value, "sharding"):
+            return summary(np.asarray(value, self._program.types[index].dtype))
+        if (known := self._known.get(index)) and known[0]() is value:
+            return known[1]
         array = getattr(value, "_base_array", value)  # The integers behind random keys.
-        if not array.is_fully_addressable and (
-            self._trusts_devices or not array.is_fully_replicated
-        ):
+        is_whole = array.is_fully_replicated
+        if not array.is_fully_addressable and (self._trusts_devices or not is_whole):
+            self._skipped[index] = value.sharding
             return b""
         if next(iter(array.sharding.device_set)).platform == "cpu":
             found: bytes | _OnDevice = summary(np.asarray(array))
         else:
-            found = _OnDevice(array.addressable_data(0) if array.is_fully_replicated else array)
-        self._last[index] = weakref.ref(value), found
+            found = _OnDevice(array.addressable_data(0) if is_whole else array)
+        self._known[index] = weakref.ref(value), found
         return found
 
 
 class _Call:
-    __slots__ = ("_notary", "_origins", "_values")
+    __slots__ = ("_key", "_origins", "_program", "values")
 
-    def __init__(self, notary: Notary, origins: int, values: list[Any]) -> None:
-        self._notary, self._origins, self._values = notary, origins, values
+    def __init__(self, program: _Program, origins: int, values: list[Any]) -> None:
+        self._program, self._origins, self.values = program, origins, values
+        self._key = b""
 
     @property
     def name(self) -> str:
-        return self._notary.name
+        return self._program.name
 
     def key(self) -> bytes:
-        return b"%b%d%b" % (self._notary.outline.digest, self._origins, b"".join(self._summaries()))
-
-    def _summaries(self) -> list[bytes]:
-        return [*map(bytes, self._values)]
+        if not self._key:
+            values = b"".join(map(bytes, self.values))
+            self._key = b"%b%d%b" % (self._program.outline.digest, self._origins, values)
+        return self._key
 
     def facts(self) -> list[str]:
-        notary = self._notary
-        facts = [f"has {line}" for line in notary.outline.lines]
-        facts += [f"is the program with hash {notary.outline.digest.hex()}"]
+        program = self._program
+        facts = [f"has {line}" for line in program.outline.lines]
+        facts += [f"is the program with hash {program.outline.digest.hex()}"]
         facts += [f"uses the variables with hash {self._origins % 2**64:x}"]
-        for kind, data in zip(notary.types, self._summaries(), strict=True):
+        for kind, data in zip(program.types, map(bytes, self.values), strict=True):
             is_number = data and not kind.shape and isinstance(kind.dtype, np.dtype)
             value = np.frombuffer(data, kind.dtype)[0] if is_number else f"with hash {data.hex()}"
             facts.append(f"is given the {kind.dtype}{list(kind.shape)} {value!s}")
@@ -147,4 +166,4 @@ class _OnDevice:
     def __bytes__(self) -> bytes:
         if not isinstance(self._data, bytes):
             self._data = _shortened(np.asarray(self._data).tobytes())
-        return self._data  # type: ignore[no-any-return]
+        return self._data

@@ -89,7 +89,7 @@ class Executable:
         # in flight. The others then wait for that device in a collective, for ever.
         self._waits = platform == "cpu" and jax.local_device_count(backend="cpu") > 1
         self._may_mix = platform == "cpu" and bool(tokens) and not program.xla_only
-        self._operation = operation
+        self._name, self._operation = program.name, operation
         spans_workers = shared or any(_is_global(v) for v in [*others, *_values(written)])
         self._job = cluster.current() if lines and spans_workers else None
 
@@ -106,8 +106,8 @@ class Executable:
         compiled = traced.lower().compile()
         if self._job is not None:
             variables = [i for i, cell in enumerate(written) if not isinstance(cell, Token)]
-            name, num_cells = self._jitted.__name__, len(written) + len(read)
-            self._notary = calls.Notary(name, traced.jaxpr, written, num_cells, variables)
+            num_cells = len(written) + len(read)
+            self._notary = calls.Notary(self._name, traced.jaxpr, written, num_cells, variables)
         return not self._may_mix or hlo.is_ordered(compiled.as_text())
 
     def __call__(self, written: Sequence[Cell], read: Sequence[Cell], args: list[Any]) -> list[Any]:

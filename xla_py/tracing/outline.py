@@ -68,7 +68,10 @@ def _listed(
 ) -> Outline:
     order = [(_Node("results", []), False)]
     places: dict[tuple[_Node, bool], int] = {}
-    digest, inputs, constants, operations = hashlib.blake2b(digest_size=16), {}, [], []
+    inputs: dict[int, None] = {}
+    constants: list[str] = []
+    operations: list[str] = []
+    digest = hashlib.blake2b(digest_size=16)
     for node, may_differ in order:  # It grows on the way.
         label = node.label
         if node.kind == "input":
