@@ -69,8 +69,9 @@ class CheckpointManager:
         self._from_code, self._is_new = entries.Start(frozenset(found.keys)), True
         self._from_code.note_keys(found.items)
         # A reader may lack the right to write, but then there is something to read, or will be.
-        if not (os.path.exists(self.directory / claims.FILE) or self.steps()):
-            claims.require_writable(self.directory)
+        with cluster.current_or_alone().busy("opening the checkpoints"):
+            if not (os.path.exists(self.directory / claims.FILE) or self.steps()):
+                claims.require_writable(self.directory)
 
     def save(self, step: int, *, every: int = 1) -> bool:
         """Starts to save the state as it is now, and returns whether it did.
@@ -144,7 +145,8 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first. It needs no other worker."""
-        return list(folders.complete(self.directory))
+        with cluster.current_or_alone().busy("listing checkpoints"):
+            return list(folders.complete(self.directory))
 
     def close(self) -> None:
         """Waits for the last save, and gives up the directory and SIGTERM."""

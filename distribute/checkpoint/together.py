@@ -33,7 +33,7 @@ def run(exchange: Exchange, work: Callable[[], Any]) -> list[Any]:
 
 
 def in_job(job: Job, what: str, work: Callable[[], Any]) -> list[Any]:
-    """The same from the main thread. The work's time does not count toward the job's limit."""
+    """The same from the main thread. The work has the job's longer limits."""
 
     def excused() -> Any:
         with job.busy(what):
