@@ -1,15 +1,19 @@
 """Resuming iterables, with and without a state of their own."""
 
 import json
+import warnings
 
 import datasets
-import grain
 import jax
 import numpy as np
 from absl.testing import parameterized
 
 from distribute import testing
 from distribute.strategies.mirrored import MirroredStrategy
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding")  # Orbax, on jax 0.12.
+    import grain
 
 
 class Shuffled:
