@@ -45,7 +45,8 @@ jobs:
             3.11
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       # The integration tests take rule sets from Debian. Name a mirror in the variable DEBIAN_MIRROR.
-      - run: sudo apt-get install --yes debian-archive-keyring
+      - run: sudo apt-get install --yes debian-archive-keyring g++-12
       - run: .ci/run ${{ matrix.stage }}
         env:
+          CXX: g++-12 # The one with which the wheel is known to be manylinux_2_28.
           DISTRIBUTE_DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR }}

@@ -83,7 +83,10 @@ def _kernels(name: str) -> Iterator[Finding]:
     if not loader.enabled():
         yield Finding(name, "off")
     elif not loader.built(name):
-        advice = "XLA's slower ones serve. Run `pip install -e .` in the source folder."
+        fix = "Run `pip install -e .` in the source folder."
+        if reason := loader.why_not_built():
+            fix = f"pip could not build ours: {reason}. Mend that, and install again."
+        advice = f"XLA's stock kernels serve, and are slower. {fix}"
         yield Finding(name, "not built", WARNING, advice)
     else:
         loader.load(name)

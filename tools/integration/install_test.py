@@ -1,5 +1,6 @@
 """pip, in a new environment outside the checkout and with no Bazel."""
 
+import re
 import sys
 import zipfile
 
@@ -32,9 +33,10 @@ def test_the_wheel_has_the_kernels_and_the_types_and_no_tests(wheel):
 def test_auditwheel_confirms_the_tag(wheel):
     _, python, abi, platform = wheel.stem.rsplit("-", 3)
     assert (python, abi) == ("py3", "none")
-    assert platform.startswith("manylinux")
+    assert platform.startswith("manylinux_2_28_")
     report = commands.run(sys.executable, "-m", "auditwheel", "show", wheel)
-    assert f'consistent with the following platform tag: "{platform}"' in " ".join(report.split())
+    found = re.search(r'following platform tag: "manylinux_2_(\d+)_', " ".join(report.split()))
+    assert int(found[1]) <= 28
 
 
 @pytest.mark.parametrize("source", ["wheel", "folder", "git"])
@@ -47,3 +49,15 @@ def test_an_installed_package_trains_on_two_workers(source, wheel, programs, tmp
     assert "worker 0 of 2: 2.00 -3.00" in output
     assert "worker 1 of 2: 2.00 -3.00" in output
     assert output.count("own collectives: True") == 2
+
+
+def test_without_a_compiler_the_package_trains_and_doctor_says_why_it_is_slower(programs, tmp_path):
+    commands.run(programs / "pip", "uninstall", "--yes", "xla-distribute", cwd=tmp_path)
+    install = (programs / "pip", "install", "--no-compile", site.ROOT)
+    commands.run(*install, cwd=tmp_path, env={"CXX": "absent++"})
+    launch = (programs / "distribute", "launch", "-n", "2", site.ROOT / "tools/testdata/train.py")
+    output = commands.run(*launch, cwd=tmp_path, env=ON_THE_CPU)
+    assert "worker 1 of 2: 2.00 -3.00" in output
+    assert output.count("own collectives: False") == 2
+    report = commands.run(programs / "distribute", "doctor", cwd=tmp_path, env=ON_THE_CPU)
+    assert "and absent++ was not on PATH" in " ".join(report.split())

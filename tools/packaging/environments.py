@@ -1,6 +1,7 @@
 """Virtual environments with the locked packages, for work outside Bazel."""
 
 import pathlib
+import platform
 import shutil
 import sys
 import tempfile
@@ -9,6 +10,9 @@ from collections.abc import Sequence
 from tools import lock
 from tools.bootstrap import site
 from tools.python import uv
+
+# That of RHEL 8.
+POLICY = "manylinux_2_28"
 
 
 def python_version(python: str) -> str:
@@ -49,14 +53,29 @@ def create(folder: pathlib.Path, groups: Sequence[str], python: str = sys.execut
 
 
 def build_distributions(output: pathlib.Path) -> list[pathlib.Path]:
-    """Builds the sdist, then a wheel from the sdist, and has auditwheel choose the wheel's tag."""
+    """Builds the sdist, then a wheel from the sdist, which auditwheel checks and tags."""
     with tempfile.TemporaryDirectory() as scratch:
         raw, tools, done = (pathlib.Path(scratch, name) for name in ("raw", "tools", "done"))
-        uv.run("build", "--python", sys.executable, "--out-dir", raw, site.ROOT)
+        uv.run(
+            "build",
+            "--python",
+            sys.executable,
+            "--out-dir",
+            raw,
+            site.ROOT,
+            env={"DISTRIBUTE_RELEASE": "1"},
+        )
         create(tools, ["release"])
         # auditwheel looks for patchelf on PATH.
         with_tools = ("sh", "-c", 'PATH="$0:$PATH" exec "$@"', tools / "bin")
-        site.run(*with_tools, "auditwheel", "repair", "--wheel-dir", done, *raw.glob("*.whl"))
+        repair = (*with_tools, "auditwheel", "repair", "--wheel-dir", done, *raw.glob("*.whl"))
+        try:
+            site.run(*repair, "--only-plat", f"--plat={POLICY}_{platform.machine()}")
+        except site.SetupError:
+            site.run(*repair)
+            print(
+                f"With this compiler the wheel needs a newer system than {POLICY}.", file=sys.stderr
+            )
         output.mkdir(parents=True, exist_ok=True)
         files = [*raw.glob("*.tar.gz"), *done.glob("*.whl")]
         return [pathlib.Path(shutil.copy(file, output)) for file in files]

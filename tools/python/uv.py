@@ -9,6 +9,7 @@ import pathlib
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 
 from tools.bootstrap import site
 
@@ -57,6 +58,13 @@ def executable() -> str:
     return str(site.cached(f"uv-{site.sha256(LOCK)[:12]}", install) / "bin" / "uv")
 
 
-def run(*arguments: str | os.PathLike[str], cwd: str | os.PathLike[str] | None = None) -> str:
+def run(
+    *arguments: str | os.PathLike[str],
+    cwd: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
     offline = ["--offline"] if site.offline() else []
-    return site.run(executable(), *offline, *arguments, *_source_options(), cwd=cwd)
+    settings = [f"{name}={value}" for name, value in (env or {}).items()]
+    return site.run(
+        "env", *settings, executable(), *offline, *arguments, *_source_options(), cwd=cwd
+    )

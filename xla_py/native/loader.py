@@ -22,8 +22,14 @@ def enabled() -> bool:
 
 
 def built(name: str) -> bool:
-    """False in a checkout that is used without being built, where XLA's own kernels serve."""
+    """False in a checkout that was not built, or where pip could not. XLA's own kernels serve."""
     return _path(name).exists()
+
+
+def why_not_built() -> str | None:
+    """What kept pip from building the kernels, if it tried."""
+    note = pathlib.Path(__file__).with_name("not_built.txt")
+    return note.read_text() if note.exists() else None
 
 
 def _path(name: str) -> pathlib.Path:

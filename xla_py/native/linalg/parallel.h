@@ -6,18 +6,20 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <cstdio>
 #include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <stdexcept>
 
 #include "job.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace xla_py::linalg {
 
-// Calls work(0) to work(count - 1), and throws what any of them threw. The caller takes pieces too
-// and waits only for those that have begun, so a pool with no free thread cannot block it.
+// Calls work(0) to work(count - 1), and throws the message of any that threw. The caller takes
+// pieces too and waits only for those that have begun, so a pool with no free thread cannot block.
 inline void ParallelFor(xla::ffi::ThreadPool& pool, Index count, std::function<void(Index)> work) {
   struct State {
     std::function<void(Index)> work;
@@ -25,20 +27,20 @@ inline void ParallelFor(xla::ffi::ThreadPool& pool, Index count, std::function<v
     std::mutex mutex;
     std::condition_variable changed;
     Index done = 0;
-    std::exception_ptr error;
+    // Not an exception_ptr, which needs a newer C++ library than manylinux_2_28 has.
+    char error[256] = "";
   };
   const auto state = std::make_shared<State>();
   state->work = std::move(work);
   const auto drain = [state, count] {
     for (Index piece; (piece = state->next++) < count;) {
-      std::exception_ptr error;
       try {
         state->work(piece);
-      } catch (...) {
-        error = std::current_exception();
+      } catch (const std::exception& error) {
+        const std::lock_guard lock(state->mutex);
+        std::snprintf(state->error, sizeof state->error, "%s", *error.what() ? error.what() : "?");
       }
       const std::lock_guard lock(state->mutex);
-      if (error) state->error = error;
       if (++state->done == count) state->changed.notify_one();
     }
   };
@@ -48,7 +50,7 @@ inline void ParallelFor(xla::ffi::ThreadPool& pool, Index count, std::function<v
   drain();
   std::unique_lock lock(state->mutex);
   state->changed.wait(lock, [&] { return state->done == count; });
-  if (state->error) std::rethrow_exception(state->error);
+  if (*state->error) throw std::runtime_error(state->error);
 }
 
 // Holds OpenBLAS to one thread, where more would only spin and fight XLA's for the cores.
