@@ -117,6 +117,7 @@ def _children(node: Any, static: bool) -> tuple[list[tuple[Any, Any]], Any] | No
       static: whether to include the numbers that a registered dataclass hides from JAX.
     """
     is_leaf = jax.tree_util.all_leaves([node])
+    keyed: list[tuple[Any, Any]]
     # JAX cannot sort keys of mixed types, and knows no subclass that is not registered.
     if isinstance(node, dict | list) and (is_leaf or type(node) in _CONTAINERS):
         keyed = list(node.items() if isinstance(node, dict) else enumerate(node))
@@ -167,7 +168,7 @@ class _Walk:
         if not isinstance(node, dict | list | tuple):
             # Version 1 took every pytree for a model.
             is_model = self.version == 1 or (
-                callable(node) and not hasattr(node, "_flax_dataclass")
+                callable(node) and not hasattr(type(node), "_flax_dataclass")
             )
             in_module = place.in_module or (is_model and not is_leaf)
             inner = dataclasses.replace(place, in_record=True, in_module=in_module)
@@ -203,7 +204,7 @@ class _Walk:
 
     def _visit_owner(self, node: Any, path: str, place: Place) -> bool:
         """Visits the variables of an object such as an optimizer, if it is one."""
-        is_field = "variables" in getattr(node, "__dataclass_fields__", ())
+        is_field = "variables" in getattr(type(node), "__dataclass_fields__", ())
         if isinstance(node, dict) or (is_field and self.version > 1 and not callable(node)):
             return False
         held = jax.tree.leaves(getattr(node, "variables", None))

@@ -134,7 +134,7 @@ def load(folder: Path, saved: manifest.Manifest, items: Mapping[str, Item]) -> d
 
     direct = {name: to[0][1] for name, to in users.items() if len(to) == 1 and to[0][1] is not None}
     loaded = storage.read_shards(folder, records, direct)
-    results = {users[name][0][0]: array for name, array in loaded.items()}
+    results: dict[str, Any] = {users[name][0][0]: array for name, array in loaded.items()}
     others = [name for name in users if name not in direct]
     for name, whole in storage.read_whole(folder, records, others):
         for path, sharding in users[name]:

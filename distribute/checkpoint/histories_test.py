@@ -172,7 +172,7 @@ class History:
         def counted(real):
             def call(*args, **kwargs):
                 if next(count) >= last:
-                    raise RuntimeError("killed")
+                    raise OSError("killed")
                 return real(*args, **kwargs)
 
             return call
@@ -180,7 +180,7 @@ class History:
         names = "rename", "rmdir", "unlink"
         with (
             mock.patch.multiple(os, **{name: counted(getattr(os, name)) for name in names}),
-            contextlib.suppress(RuntimeError, OSError, SystemExit),
+            contextlib.suppress(OSError, SystemExit),
         ):
             self.manager.save(self.step)
             self.manager.wait()

@@ -129,10 +129,17 @@ def _copied(node: Any) -> Any:
         own = hasattr(kind, "get_state")
         return _Position(_copied(node.get_state())) if own else copy.deepcopy(node)
     if isinstance(node, dict):
-        twin = node.copy() if kind is dict else copy.copy(node)
-        if not _UNCHANGING.issuperset(map(type, node.values())):
-            for key, child in node.items():
-                twin[key] = _copied(child)
+        if kind is dict and _UNCHANGING.issuperset(map(type, node.values())):
+            return node.copy()
+        # It is only to be saved, so the subclass's own methods need not run.
+        twin = kind.__new__(kind)
+        base: Any = collections.OrderedDict if isinstance(node, collections.OrderedDict) else dict
+        for key, child in node.items():
+            base.__setitem__(twin, key, _copied(child))
+        if isinstance(node, collections.defaultdict):
+            twin.default_factory = node.default_factory
+        if kind.__dictoffset__ and vars(node) is not node:
+            vars(twin).update(vars(node))
         return twin
     if kind is list:
         return node.copy() if _UNCHANGING.issuperset(map(type, node)) else list(map(_copied, node))

@@ -39,7 +39,7 @@ class Save:
         self._claim = claim  # The manager may be dropped first.
         self._job, self._partial, self._max_to_keep = job, partial, max_to_keep
         self._step: int = fields["step"]
-        self._fields = fields | {
+        self._fields: dict[str, Any] = fields | {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "workers": job.num_workers,
             "arrays": arrays.records,

@@ -23,7 +23,12 @@ Phase = enum.Enum("Phase", "WARM MAIN")
 
 
 class Table(dict):
-    pass
+    __getattr__ = dict.__getitem__
+
+
+class Constant(dict):
+    def clear(self):
+        raise TypeError("It is frozen.")
 
 
 @dataclasses.dataclass
@@ -77,6 +82,16 @@ class StateTest(testing.TestCase):
         self.assertEqual([repr(own), repr(state["inner"]["x"])], [repr(saved)] * 2)
         self.assertIs(type(state["inner"]["x"]), type(saved))
         self.assertEqual((mixed["w"].numpy(), mixed["n"]), (1, 5))
+
+    def test_attributes_frozen_dicts_and_masks(self):
+        table = Table()
+        table.best = 3
+        self.save(
+            {"table": table, "frozen": Constant(a=1), "masked": np.ma.array([1, 2], mask=[1, 0])}
+        )
+        state = self.restored({"table": Table(), "frozen": Constant(a=0), "masked": None})
+        self.assertEqual((state["table"].best, state["frozen"]), (3, {"a": 1}))
+        self.assertEqual(state["masked"].tolist(), [None, 2])
 
     def test_types_that_are_made_in_a_function(self):
         def make():

@@ -28,6 +28,8 @@ _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float, str)
 def encode(node: Any, arrays: list[Any], listed: bool = False) -> Any:
     """Returns JSON data, and appends to `arrays` those that it refers to. Raises TypeError."""
     kind = type(node)
+    if isinstance(node, np.ma.MaskedArray):
+        return ["masked", encode((node.data, np.ma.getmaskarray(node)), arrays)]
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         arrays.append(node)
         return ["array", len(arrays) - 1]
@@ -64,7 +66,20 @@ def encode(node: Any, arrays: list[Any], listed: bool = False) -> Any:
         listed = listed or not isinstance(node, tuple)
         ordered = sorted(node, key=repr) if isinstance(node, set | frozenset) else node
         content = [encode(child, arrays, listed) for child in ordered]
+    if notes and (attributes := _plain_attributes(node)):
+        notes["attributes"] = encode(attributes, arrays)
     return [base, content, notes] if notes else [base, content]
+
+
+def _plain_attributes(node: Any) -> dict[str, Any]:
+    """What a subclass of a container holds beside its items."""
+    found = {}
+    own = vars(node) if type(node).__dictoffset__ else {}
+    for name, value in () if own is node else own.items():
+        with contextlib.suppress(TypeError, RecursionError):
+            encode(value, [])
+            found[name] = value
+    return found
 
 
 def checksum(node: Any) -> int:
@@ -103,6 +118,8 @@ class Decoder:
         name, content, notes = tree if len(tree) == 3 else (*tree, {})
         if name == "array":
             return self.arrays[content]
+        if name == "masked":
+            return np.ma.MaskedArray(*self.decode(content))
         if name == "bytes":
             return base64.b64decode(content)
         if ":" in name:  # A named tuple of version 1.
@@ -114,8 +131,8 @@ class Decoder:
                 return kind(value) if issubclass(kind, enum.Enum) else value
             return value
         if name == "dataclass":
-            record = object.__new__(kind) if dataclasses.is_dataclass(kind) else None
-            record = types.SimpleNamespace() if record is None else record
+            is_found = hasattr(kind, "__dataclass_fields__")
+            record = object.__new__(kind) if is_found else types.SimpleNamespace()
             for field, child in content:
                 object.__setattr__(record, field, self.decode(child))
             return record
@@ -126,24 +143,30 @@ class Decoder:
             olds = old if isinstance(old, tuple) and len(old) == len(content) else ()
             items = map(self.decode, content, olds or [None] * len(content))
             if not issubclass(kind, tuple) and "fields" in notes:
-                kind = collections.namedtuple("Saved", notes["fields"], rename=True)  # type: ignore[misc]
+                return collections.namedtuple("Saved", notes["fields"], rename=True)(*items)
             return tuple.__new__(kind if issubclass(kind, tuple) else tuple, items)
         if not isinstance(old, dict if issubclass(base, dict) else base):
-            return self._fill(_empty(base, kind, notes), content, place)
+            return self._fill(_empty(base, kind, notes), content, notes, place)
         if id(old) in self.filled:  # It stands in two places, which may have come to differ.
             new = self.decode(tree)
             return old if checksum(new) == checksum(old) else new
         self.filled[id(old)] = old
-        return self._fill(old, content, place)
+        return self._fill(old, content, notes, place)
 
-    def _fill(self, target: Any, content: list[Any], place: str) -> Any:
+    def _fill(self, target: Any, content: list[Any], notes: dict[str, Any], place: str) -> Any:
+        if "attributes" in notes and type(target).__dictoffset__:
+            vars(target).update(self.decode(notes["attributes"]))
         if not isinstance(target, dict):
             items = list(map(self.decode, content))
             target.clear()
             target.update(items) if isinstance(target, set) else target.extend(items)
             return target
-        before, factory = dict(target), getattr(target, "default_factory", None)
-        target.clear()
+        before = dict(target)
+        factory = target.default_factory if isinstance(target, collections.defaultdict) else None
+        try:
+            target.clear()
+        except TypeError:  # It is frozen.
+            return type(target)(self._fill(before, content, {}, place))
         for saved_key, child in content:
             key = self.decode(saved_key)
             old = before.pop(key) if key in before else factory() if factory else None
