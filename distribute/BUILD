@@ -71,7 +71,6 @@ py_library(
     deps = [
         ":enums",
         "//third_party/py/jax",
-        "//third_party/py/numpy",
         "//xla_py/collectives:ops",
         "//xla_py/tracing:frames",
     ],
@@ -172,12 +171,15 @@ py_library(
         ":enums",
         ":replica_context",
         ":values",
+        "//distribute/dtensor:agreement",
         "//distribute/dtensor:host_batch",
+        "//distribute/dtensor:mesh",
         "//third_party/py/jax",
         "//third_party/py/numpy",
         "//xla_py/collectives:group",
         "//xla_py/replicas:runner",
         "//xla_py/tracing:compiled_function",
+        "//xla_py/tracing:frames",
         "//xla_py/tracing:placement",
     ],
 )
@@ -400,5 +402,20 @@ dtensor_test(
         "//third_party/py/absl_py",
         "//third_party/py/jax",
         "//third_party/py/numpy",
+    ],
+)
+
+dtensor_test(
+    name = "random_steps_test",
+    srcs = ["random_steps_test.py"],
+    devices = 4,
+    disable_tfrt = ALL_BACKENDS,
+    deps = [
+        ":distribute",
+        "//distribute/testing",
+        "//third_party/py/absl_py",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//third_party/py/optax",
     ],
 )

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from distribute.enums import ReduceOp
@@ -33,7 +32,7 @@ def total_size(size: int) -> int | jax.Array:
     replica = frames.replica()
     if replica is None or replica.even:
         return size * num_active()
-    return total(np.float32(size))
+    return ops.total_size(size)
 
 
 def widened(x: Any) -> jax.Array:
@@ -59,15 +58,17 @@ def reduce(op: ReduceOp, tree: Any, axis: Axes) -> Any:
     tree = jax.tree.map(jnp.asarray, tree)
 
     def partial(x: jax.Array) -> jax.Array:
-        x = widened(x) if op is ReduceOp.MEAN else x
-        return x if axis is None else x.sum(checked_axes(axis, x))
+        # A replica's part of a sum may not fit the type that the whole does.
+        x = widened(x) if op is ReduceOp.MEAN or jnp.issubdtype(x.dtype, jnp.inexact) else x
+        return x if axis is None and x.itemsize >= 4 else x.sum(checked_axes(axis, x))
 
-    def mean(summed: jax.Array, x: jax.Array) -> jax.Array:
+    def finished(summed: jax.Array, x: jax.Array) -> jax.Array:
+        if op is ReduceOp.SUM:
+            return like(summed, x)
         size = math.prod(x.shape[each] for each in checked_axes(axis, x))
         return like(summed / (num_active() if axis is None else total_size(size)), x)
 
-    sums = total(jax.tree.map(partial, tree))
-    return sums if op is ReduceOp.SUM else jax.tree.map(mean, sums, tree)
+    return jax.tree.map(finished, total(jax.tree.map(partial, tree)), tree)
 
 
 def gather(tree: Any, axis: int) -> Any:

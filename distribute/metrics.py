@@ -19,7 +19,7 @@ class Sum:
     """The weighted sum of everything passed to `update`. Make it in a strategy's scope.
 
     A step's floats are added up in at least 32 bits, and its integers exactly. The total is kept to
-    about 48 bits, so counts stay exact far past float32's 2**24.
+    about 48 bits, so counts stay exact far past float32's 2**24. Under x64 it has float64's range.
 
     Attributes:
       variables: its state, for checkpoints.
@@ -30,7 +30,7 @@ class Sum:
         dvariable.require_untraced(self.name)
         strategy = context.get_strategy()
         # The columns are the sum and the weight. Each is the first row plus the second.
-        zeros, layout = np.zeros((2, 2), np.float32), Layout.replicated(strategy.mesh, 2)
+        zeros, layout = placement.as_numpy(np.zeros((2, 2))), Layout.replicated(strategy.mesh, 2)
         self._totals = Variable.placed(strategy, zeros, layout, self.name)
         self.variables = {"totals": self._totals}
 
@@ -43,11 +43,12 @@ class Sum:
             weights = jax.lax.stop_gradient(weighting.aligned(weights, values, "weights"))
             count = _sums(weights)
             values = weighting.weighted(_wide(values), _wide(weights))
-        parts = jnp.stack([_exact(*sums) for sums in combining.total((_sums(values), count))], 1)
+        totals = combining.total((_sums(values), count))
+        parts = jnp.stack([_exact(self._totals.dtype, *sums) for sums in totals], 1)
         self._totals.assign(_added(_added(self._totals.value(), parts[0]), parts[1]))
 
     def result(self) -> Any:
-        """The global result: a NumPy float64, or a float32 in a trace. It needs no other worker."""
+        """The global result: a NumPy float64, or an array in a trace. It needs no other worker."""
         return self._read()[0]
 
     def reset(self) -> None:
@@ -86,16 +87,16 @@ def _sums(x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     return combining.widened(x).sum(), exact
 
 
-def _exact(rounded: jax.Array, last_bits: jax.Array | None) -> jax.Array:
+def _exact(dtype: Any, rounded: jax.Array, last_bits: jax.Array | None) -> jax.Array:
     """The rounded sum, and what rounding took from it."""
     if last_bits is None or rounded.dtype == jnp.float64:
-        high = rounded.astype(jnp.float32)
+        high = rounded.astype(dtype)
         return jnp.stack(
             [high, jnp.where(jnp.isfinite(high), rounded - high, 0).astype(high.dtype)]
         )
     magnitude = jnp.fmod(jnp.abs(rounded), np.float32(2**32)).astype(jnp.uint32)
     error = last_bits - jnp.where(rounded < 0, -magnitude, magnitude)
-    return jnp.stack([rounded, error.astype(jnp.int32).astype(jnp.float32)])
+    return jnp.stack([rounded, error.astype(jnp.int32).astype(jnp.float32)]).astype(dtype)
 
 
 def _added(totals: jax.Array, term: jax.Array) -> jax.Array:

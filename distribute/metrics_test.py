@@ -62,6 +62,13 @@ class MetricsTest(testing.TestCase):
                 self.update(batch)
         self.assertAlmostEqual(self.sum.result(), 7000000.07, places=6)
 
+    def test_64_bit_values_keep_their_range(self):
+        with jax.enable_x64():
+            self.start(2)
+            self.feed((np.full(3, 1e39),), 2)
+            self.feed((np.zeros(3, np.int32),), 2)
+            self.assertAllClose(self.mean.result(), 5e38)
+
     def test_infinity_stays_infinity(self):
         self.start(1)
         self.feed((np.float32([1, np.inf, 1]),), 1)

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from distribute import combining, values
-from distribute.dtensor import host_batch
+from distribute.dtensor import agreement, host_batch
+from distribute.dtensor.mesh import Mesh
 from distribute.enums import ReduceOp
 from distribute.replica_context import Merged
 from distribute.values import PerReplica
 from xla_py.collectives.group import Group
 from xla_py.replicas import runner
-from xla_py.tracing import placement
+from xla_py.tracing import frames, placement
 from xla_py.tracing.compiled_function import Function
 
 
@@ -79,6 +80,7 @@ def _combine(
     """Reduces with `op`, or gathers if it is None. `plain` takes what all replicas share."""
     pairs, tree = jax.tree.flatten_with_path(value, is_leaf=host_batch.is_column)
     results: dict[str, Any] = {}
+    on_host: dict[str, Any] = {}
     # Leaves that the same replicas have travel together. Their paths go into the workers' check.
     together: dict[Hashable, dict[str, PerReplica]] = collections.defaultdict(dict)
     for path, leaf in pairs:
@@ -90,10 +92,27 @@ def _combine(
         elif isinstance(leaf, Merged):
             results[name] = _on_replica(op, leaf.own, axis)
         else:
-            results[name] = plain(jnp.asarray(placement.as_array(leaf)))
+            array = placement.as_array(leaf)
+            results[name] = plain(jnp.asarray(array))
+            if not placement.is_tracer(array) and getattr(array, "is_fully_addressable", True):
+                on_host[name or "a value"] = array
+    if on_host and group.mesh.is_multi_process and not frames.transforming():
+        _require_equal(group, on_host)
     for leaves in together.values():
         results.update(_across(group, op, axis, leaves))
     return tree.unflatten(results.values())
+
+
+def _require_equal(group: Group, named: dict[str, Any]) -> None:
+    """A plain value stands for one that all replicas share, which a worker's own may not be."""
+    mesh, names = Mesh.from_jax(group.mesh), list(named)
+    found = agreement.differing(mesh, "a reduce or gather", names, list(named.values()))
+    for index, worker in found.items():
+        raise ValueError(
+            f"Cannot combine {names[index]}: it is not per replica, but workers 0 and {worker} "
+            "differ in it. Give each replica its part with "
+            "strategy.experimental_distribute_values_from_function, and combine that."
+        )
 
 
 @functools.partial(Function, static_argnums=2)

@@ -126,6 +126,25 @@ class StrategyTest(testing.TestCase):
         self.assertAllEqual(self.strategy.reduce("MEAN", tree, 0), {"rows": 3, "more": [0.5]})
         self.assertAllEqual(self.strategy.gather(tree, 0), {"rows": [1, 2, 6], "more": [[0, 1]]})
 
+    def test_a_sum_is_taken_in_as_many_bits_as_on_one_device(self):
+        columns = np.float16([4e4, 4e4, -4e4, -4e4]), np.uint8([200] * 4)
+        (batch,) = self.strategy.experimental_distribute_dataset([columns])
+        self.assertAllEqual(self.strategy.reduce("SUM", batch, 0), (0, 800))
+        self.assertAllEqual(self.strategy.reduce("SUM", batch[1], None), [400, 400])
+
+    def test_a_jitted_gather_serves_batches_of_two_sizes(self):
+        total = jax.jit(lambda x: distribute.get_replica_context().all_gather(x, 0).sum())
+        batches = list(self.strategy.experimental_distribute_dataset([np.ones(3), np.ones(4)]))
+        sums = self.strategy.run(lambda a, b: jnp.array([total(a), total(b), total(a)]), batches)
+        self.assertAllEqual(sums.values, ([3, 4, 3],) * 2)
+
+    def test_a_loss_may_be_under_a_condition_that_differs(self):
+        def step(x):
+            return jax.lax.cond(x[0] > 1, lambda: distribute.compute_average_loss(x), lambda: 0.0)
+
+        (batch,) = self.strategy.experimental_distribute_dataset([np.float32([1, 2, 6])])
+        self.assertAllClose(self.strategy.run(step, (batch,)).values, (0, 2))
+
     def test_bad_calls_change_nothing(self):
         strategy, other = self.strategy, distribute.OneDeviceStrategy(jax.devices()[0])
         outside = distribute.Variable(0.0, name="outside")

@@ -45,7 +45,8 @@ def variables(tree: Any, *, trainable: bool | None = None, name: str = "") -> An
     initial = dvariable.chiefs_values(strategy.mesh, list(names.values()), initial)
     for (i, path), value, layout in zip(names.items(), initial, layouts, strict=True):
         wanted = None if trainable else trainable  # Integers in the tree are never trainable.
-        leaves[i] = Variable.placed(strategy, value, layout, path, wanted)
+        variable = Variable.placed(strategy, value, layout, path, wanted)
+        leaves[i], variable.narrowed = variable, dvariable.is_narrowed(leaves[i])
     return structure.unflatten(leaves)
 
 

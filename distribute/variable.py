@@ -49,8 +49,9 @@ class Variable(DVariable):
         aggregation: Aggregation | str = Aggregation.NONE,
     ) -> None:
         strategy = context.get_strategy()
-        value = initial_value() if callable(initial_value) else initial_value
-        value = dvariable.as_initial(value, dtype)
+        given = initial_value() if callable(initial_value) else initial_value
+        value = dvariable.as_initial(given, dtype)
+        self.narrowed = dvariable.is_narrowed(given, dtype)
         (value,) = dvariable.chiefs_values(strategy.mesh, [name or "a variable"], [value])
         on_read = Synchronization(synchronization) is Synchronization.ON_READ
         if on_read and trainable:

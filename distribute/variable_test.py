@@ -95,13 +95,58 @@ class VariableTest(Base):
             self.strategy.run(lambda x, write: write(x[0]), (self.batch([3, 6]), method))
             self.assertAllClose(v.values if aggregation == "NONE" else v.numpy(), expected)
 
-    def test_a_number_of_rows_differs_among_replicas(self):
-        v = Variable(0.0)
-        for rows in len, lambda x: jnp.ones(len(x)).sum():
-            with self.assertRaisesRegex(ValueError, "can differ among them"):
-                self.strategy.run(
-                    lambda x, rows: v.assign_add(rows(x)), (self.batch([1] * 7), rows)
-                )
+    @parameterized.parameters(
+        len,
+        lambda x: jnp.ones(len(x)).sum(),
+        lambda x: np.ones(len(x)) @ jnp.ones(len(x)),
+        lambda x: jax.jit(lambda x: (x, len(x)))(x)[1],
+        lambda x: sum(jnp.float32(1) for _ in x),
+        lambda x: jax.lax.scan(lambda n, _: (n + 1, None), 0, x)[0],
+        lambda x: jax.lax.while_loop(lambda n: n < len(x), lambda n: n + 1, 0),
+        lambda x: jax.lax.fori_loop(0, 3, lambda _, c: (c[1], c[2], len(x)), (0, 0, 0))[0],
+    )
+    def test_a_number_of_rows_differs_among_replicas(self, rows):
+        mirrored, batch = Variable(0.0), self.batch([1] * 7)
+        with self.assertRaisesRegex(ValueError, "can differ among them.*variable_test.py"):
+            self.strategy.run(lambda x: mirrored.assign_add(rows(x)), (batch,))
+        copies = Variable(0.0, synchronization="ON_READ", aggregation="SUM")
+        self.strategy.run(lambda x: copies.assign_add(rows(x)), (batch,))
+        self.assertAllEqual(copies.values, (3, 2, 2))
+
+    def test_a_write_cannot_be_guarded_by_the_number_of_rows(self):
+        v = Variable(0.0, aggregation="SUM")
+
+        def add(x, i):
+            v.assign_add(x[i])
+            return i + 1
+
+        for step in (
+            lambda x: jax.lax.while_loop(lambda i: i < len(x), lambda i: add(x, i), 0),
+            lambda x: jax.lax.cond(len(x) > 1, lambda: add(x, 0), lambda: 0),
+        ):
+            with self.assertRaisesRegex(ValueError, "variable_test.py.*condition can differ"):
+                self.strategy.run(step, (self.batch([1, 2, 3, 4]),))
+
+    def test_a_loop_over_unequal_rows_may_carry_a_shared_value(self):
+        v = Variable(0)
+
+        def step(x):
+            v.assign(jax.lax.fori_loop(0, 2, lambda _, c: (2 * c[0], c[1] + 3), (x, 0))[1])
+
+        self.strategy.run(step, (self.batch([1] * 4),))
+        self.assertEqual(v.numpy(), 6)
+
+    def test_a_count_made_of_64_bits_never_wraps(self):
+        for v in Variable(np.int64(0), aggregation="SUM"), trees.variables(np.zeros((), int)):
+            with self.assertRaisesRegex(OverflowError, "metrics.Sum"):
+                self.strategy.run(v.assign_add, (2**30,))
+            functions.function(lambda v=v: v.assign_add(1))()
+            v.assign_add(2**30)
+            with self.assertRaisesRegex(OverflowError, "do not fit"):
+                v.assign_add(2**30)
+            self.assertEqual(v.numpy(), 2**30 + 1)
+        with self.assertRaisesRegex(OverflowError, "do not fit"):
+            functions.function(lambda x: x)(np.array([2**32 + 5]))
 
     def test_state_carried_through_run_cannot_be_lost(self):
         state = self.strategy.experimental_distribute_values_from_function(lambda _: 1)

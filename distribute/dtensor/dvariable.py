@@ -35,6 +35,8 @@ class DVariable(Operators):
       trainable: whether an optimizer updates it. By default, whether its dtype is inexact.
     """
 
+    narrowed = False  # It was made of 64-bit integers, and holds 32.
+
     def __init__(
         self,
         initial_value: Any,
@@ -44,7 +46,8 @@ class DVariable(Operators):
         name: str | None = None,
         trainable: bool | None = None,
     ) -> None:
-        value = as_initial(initial_value() if callable(initial_value) else initial_value, dtype)
+        given = initial_value() if callable(initial_value) else initial_value
+        value, self.narrowed = as_initial(given, dtype), is_narrowed(given, dtype)
         layout = layout or arrays.fetch_layout(value)
         (value,) = chiefs_values(layout.mesh, [name or "a variable"], [value])
         self._start(value, layout, name, trainable)
@@ -106,6 +109,8 @@ class DVariable(Operators):
     def _checked(self, value: Any, update: Update) -> Any:
         """`value` with this variable's shape and dtype. Raises if the write cannot be made."""
         value = placement.as_array(value, self.dtype)
+        if update and self.narrowed:
+            self._require_room(value, update)
         if value.shape != self.shape and (update is None or value.shape):
             raise ValueError(
                 f"Variable {self.name!r} has shape {self.shape}, but got a value of shape "
@@ -123,6 +128,16 @@ class DVariable(Operators):
             value = value.astype(self.dtype)
         library = jnp if isinstance(value, jax.Array) else np
         return value if value.shape == self.shape else library.broadcast_to(value, self.shape)
+
+    def _require_room(self, value: Any, update: Callable[[Any, Any], Any]) -> None:
+        if not frames.transforming():
+            placement.as_numpy(update(self.numpy().astype(np.int64), arrays.to_host(value)))
+        elif placement.is_tracer(value) or np.abs(value).max(initial=0) > 1:  # Steps do fit.
+            raise OverflowError(
+                f"Variable {self.name!r} was made of 64-bit integers, but JAX holds it as "
+                f"{self.dtype}, which a count can overflow. Count with metrics.Sum, set "
+                f"JAX_ENABLE_X64=1, or make it of {self.dtype} if that is enough."
+            )
 
     def _update(self, value: Any, update: Update) -> None:
         if replica := frames.replica():
@@ -238,6 +253,12 @@ def as_initial(value: Any, dtype: Any = None) -> Any:
     return (
         array.astype(wanted) if array.dtype != wanted or getattr(array, "weak_type", 0) else array
     )
+
+
+def is_narrowed(value: Any, dtype: Any = None) -> bool:
+    if dtype is not None or not isinstance(value, np.ndarray | np.integer):
+        return False
+    return value.dtype.kind in "iu" and value.itemsize > jax.dtypes.result_type(value).itemsize
 
 
 def _kind(dtype: Any) -> int:

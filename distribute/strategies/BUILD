@@ -99,6 +99,7 @@ dtensor_test(
     disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":fully_sharded",
+        "//distribute:context",
         "//distribute:functions",
         "//distribute:trees",
         "//distribute/dtensor",

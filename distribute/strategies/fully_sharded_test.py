@@ -1,10 +1,12 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import parameterized
 
-from distribute import dtensor, functions, testing, trees
+from distribute import context, dtensor, functions, testing, trees
 from distribute.input.batches import Batches
 from distribute.strategies.fully_sharded import FullyShardedStrategy
 from distribute.testing.parity.regression import Regression
@@ -74,6 +76,67 @@ class FullyShardedTest(testing.TestCase):
             step(batch)
             expected = plain(*expected)
         self.assertAllClose(trees.read(params), expected[0], rtol=1e-4, atol=1e-4)
+
+    def fit(self, transform, initial, step):
+        """Takes three steps on the replicas and in plain JAX, and compares the weights."""
+
+        def loss(w, x, average):
+            return average(jnp.cosh(x @ w - 1))
+
+        with self.strategy.scope():
+            params = trees.variables(initial)
+            optimizer = Optimizer(transform, params)
+
+        def on_replica(x):
+            own = functools.partial(loss, x=x, average=losses.compute_average_loss)
+            total = functools.partial(context.get_replica_context().all_reduce, "SUM")
+            gradient, extra = step(own, trees.read(params), total)
+            optimizer.apply_gradients(gradient, **extra)
+
+        @jax.jit
+        def plain(w, state):
+            gradient, extra = step(lambda w: loss(w, DATA, jnp.mean), w, lambda x: x)
+            updates, state = transform.update(gradient, state, w, **extra)
+            return optax.apply_updates(w, updates), state
+
+        expected = initial, transform.init(initial)
+        train = functions.function(lambda x: self.strategy.run(on_replica, (x,)))
+        for batch in self.strategy.experimental_distribute_dataset([DATA] * 3):
+            train(batch)
+            expected = plain(*expected)
+        self.assertAllClose(trees.read(params), expected[0], rtol=1e-3, atol=1e-4)
+
+    def test_lookahead_takes_the_gradients_of_its_fast_weights(self):
+        self.fit(
+            optax.lookahead(optax.adam(0.1), 2, 0.5),
+            optax.LookaheadParams.init_synced(np.zeros(8, np.float32)),
+            lambda loss, w, total: (jax.grad(loss)(w.fast), {}),
+        )
+
+    def test_a_line_search_sees_the_global_loss_and_its_gradient(self):
+        def step(loss, w, total):
+            value, grad = jax.value_and_grad(loss)(w)
+            extra = {"value": total(value), "grad": total(grad)}
+            return grad, extra | {"value_fn": lambda w: total(loss(w))}
+
+        self.fit(optax.lbfgs(), np.full(8, 0.5, np.float32), step)
+
+    @parameterized.parameters(None, jnp.bfloat16)
+    def test_each_replica_may_read_the_weights_for_as_long_as_it_needs(self, dtype):
+        with self.strategy.scope():
+            w = trees.variables(np.float32([np.eye(4) * 2, np.eye(4)]))
+
+        def generate(x):
+            def turn(x):
+                return layers.scan_layers(jnp.matmul, x, trees.read(w, dtype))
+
+            return jax.lax.while_loop(lambda x: x.max() < 10, turn, x)
+
+        (batch,) = self.strategy.experimental_distribute_dataset(
+            [np.diag([1.0, 3, 5])[:, [0, 1, 2, 2]]]
+        )
+        results = self.strategy.gather(self.strategy.run(generate, (batch,)), 0)
+        self.assertAllEqual(results.max(1), [16, 12, 10])
 
     def test_weights_and_state_are_split_and_the_table_says_so(self):
         def init():

@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,11 @@ class MultiWorkerMirroredStrategyTest(contract.Contract):
             ("MEAN", 1, [14.5, 16.5]),
         ]:
             self.assertAllEqual(self.strategy.reduce(op, value, axis), expected)
+
+    def test_a_workers_own_host_value_is_not_taken_for_a_shared_one(self):
+        for combine in self.strategy.gather, functools.partial(self.strategy.reduce, "SUM"):
+            with self.assertRaisesRegex(ValueError, "workers 0 and 1 differ.*values_from_function"):
+                combine(np.array([self.worker]), 0)
 
     def test_workers_start_from_the_chiefs_values(self):
         large = np.arange(1_500_000, dtype=np.float32)

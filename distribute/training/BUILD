@@ -54,6 +54,7 @@ py_library(
         "//distribute:combining",
         "//distribute:weighting",
         "//third_party/py/jax",
+        "//xla_py/collectives:ops",
         "//xla_py/rows:copies",
     ],
 )
@@ -67,6 +68,8 @@ py_library(
         ":loss_scale",
         ":weights",
         "//distribute:arguments",
+        "//distribute:combining",
+        "//distribute:enums",
         "//distribute:scopes",
         "//distribute:trees",
         "//distribute:variable",
@@ -166,6 +169,21 @@ dtensor_test(
         "//distribute:trees",
         "//distribute/input:batches",
         "//distribute/strategies:mirrored",
+        "//distribute/testing",
+        "//third_party/py/absl_py",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//third_party/py/optax",
+    ],
+)
+
+dtensor_test(
+    name = "shares_test",
+    srcs = ["shares_test.py"],
+    devices = 3,
+    disable_tfrt = ALL_BACKENDS,
+    deps = [
+        "//distribute",
         "//distribute/testing",
         "//third_party/py/absl_py",
         "//third_party/py/jax",

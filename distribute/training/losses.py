@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from distribute import combining, weighting
+from xla_py.collectives import ops
 from xla_py.rows import copies
 
 
@@ -44,8 +45,9 @@ def compute_average_loss(
         weights = weighting.aligned(sample_weight, losses, "sample_weight")
         losses = weighting.weighted(losses, weights)
     if type(divisor) is int and divisor:
-        return losses.sum() / divisor
-    return jnp.where(divisor > 0, losses.sum() / jnp.where(divisor > 0, divisor, 1), 0)
+        return losses.sum() / ops.divisor(divisor, ops.TOTAL)
+    safe = ops.divisor(jnp.where(divisor > 0, divisor, 1), ops.TOTAL)
+    return jnp.where(divisor > 0, losses.sum() / safe, 0)
 
 
 def scale_regularization_loss(regularization_loss: Any) -> jax.Array:
@@ -55,7 +57,8 @@ def scale_regularization_loss(regularization_loss: Any) -> jax.Array:
         "scale_regularization_loss got a Keras model's losses, which come once for each row. Add "
         "them to each row's loss, or pass them to compute_average_loss.",
     )
-    return jnp.sum(jnp.asarray(regularization_loss)) / combining.num_active()
+    replicas = ops.divisor(combining.num_active(), ops.REPLICAS)
+    return jnp.sum(jnp.asarray(regularization_loss)) / replicas
 
 
 def global_count(count: Any) -> jax.Array:

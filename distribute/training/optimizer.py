@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from distribute import arguments, scopes, trees
+from distribute import arguments, combining, scopes, trees
 from distribute.dtensor import dvariable
 from distribute.dtensor.layout import Layout
+from distribute.enums import ReduceOp
 from distribute.training import hyperparameters
 from distribute.training.accumulation import Window
 from distribute.training.loss_scale import LossScale
@@ -23,10 +24,6 @@ from xla_py.tracing import frames
 from xla_py.tracing.compiled_function import Function
 
 Arrays = list[jax.Array]
-_SUMMED_TWICE = (
-    "These gradients are already reduced over the replicas, and apply_gradients would sum them "
-    "again. Remove the all_reduce, psum or pmean, and take the loss from compute_average_loss."
-)
 
 
 class Optimizer:
@@ -66,9 +63,12 @@ class Optimizer:
         if reduce_dtype is not None and not jnp.issubdtype(reduce_dtype, jnp.floating):
             raise ValueError(f"reduce_dtype must be a floating-point type, got {reduce_dtype}.")
         self._weights = weights = Weights(variables)
+        # Lookahead updates two copies of the weights, from the gradients of the first.
+        is_pair = isinstance(variables, optax.LookaheadParams)
+        self._learners = learners = Weights(variables.fast) if is_pair else weights
         self._strategy = strategy = weights.strategy
         scopes.require_free_for(strategy)
-        self._transform = transform = optax.with_extra_args_support(optax_transform)
+        self._transform = optax.with_extra_args_support(optax_transform)
         self._accumulate, self._reduce_dtype = accumulate, reduce_dtype
         self._skips = skip_nonfinite or loss_scale is not None
         self._loss_was_scaled = False
@@ -76,13 +76,11 @@ class Optimizer:
         scalar = Layout.replicated(strategy.mesh, 0)
         self.iterations = Variable.placed(strategy, np.int32(0), scalar, "optimizer/iterations")
         self.skipped = Variable.placed(strategy, np.int32(0), scalar, "optimizer/skipped")
-        self._state = weights.new_state(
-            lambda w: transform.init(weights.as_tree(w)), "optimizer", True
-        )
+        self._state = learners.new_state(self._initial_state, "optimizer", True)
         self._hook_state = weights.new_state(
             strategy.initial_update_state, "optimizer/strategy", False
         )
-        self._window = Window(weights, self._combine) if accumulate > 1 else None
+        self._window = Window(learners, self._combine) if accumulate > 1 else None
         self._scale = None if loss_scale is None else LossScale(strategy, loss_scale)
         self.variables = {
             "iterations": self.iterations,
@@ -128,9 +126,9 @@ class Optimizer:
             return self._apply_on_only_replica(grads, count, extra)
         if self._scale and not self._loss_was_scaled:
             raise ValueError("With loss_scale, take the gradients of optimizer.scale_loss(loss).")
-        gradients = self._weights.gradients(grads)
-        # A tree is reduced as a whole, so one leaf tells.
-        ops.require_unsummed(max(gradients, key=np.size), _SUMMED_TWICE)
+        gradients = self._learners.gradients(grads)
+        for gradient, variable in zip(gradients, self._learners.variables, strict=True):
+            ops.require_share(gradient, variable.name)
         gradients = ops.own(gradients)
         if self._window is None:
             return self._step(self._combine(gradients), extra)
@@ -149,6 +147,19 @@ class Optimizer:
     @Function
     def _flush(self, extra: dict[str, Any]) -> None:
         self._strategy.run(self.flush, kwargs=extra)
+
+    def _initial_state(self, gradients: Arrays) -> Any:
+        """The transform's, in the types that it has after an update. A sum may start as 0."""
+        params = self._weights.as_tree(trees.read(self._weights.variables))
+        state = self._transform.init(params)
+        if all(_is_settled(*each) for each in jax.tree.leaves_with_path(state)):
+            return state
+        try:
+            grads = self._learners.as_tree(gradients)
+            _, later = jax.eval_shape(self._transform.update, grads, state, params)
+        except TypeError:  # It needs extra arguments. `_fitted` refuses what would be cut.
+            return state
+        return jax.tree.map(lambda kind, first: _like(first, kind), later, state)
 
     def _apply_on_only_replica(self, grads: Any, count: Any, extra: dict[str, Any]) -> jax.Array:
         if self._strategy.num_replicas_in_sync > 1 or (self._window and count is None):
@@ -169,16 +180,19 @@ class Optimizer:
         )
 
     def _combine(self, gradients: Arrays) -> Arrays:
-        pairs = list(zip(gradients, self._weights.variables, strict=True))
+        pairs = list(zip(gradients, self._learners.variables, strict=True))
         sent = [g.astype(self._reduce_dtype or v.dtype) for g, v in pairs]
-        combined = self._strategy.combine_gradients(sent, self._weights.axes)
+        combined = self._strategy.combine_gradients(sent, self._learners.axes)
         return [g.astype(v.dtype) for g, (_, v) in zip(combined, pairs, strict=True)]
 
     def _step(self, gradients: Arrays, extra: dict[str, Any]) -> jax.Array:
         if self._scale:
             gradients = [(g / self._scale.scale.value()).astype(g.dtype) for g in gradients]
-        blocks = list(map(Block, gradients, self._weights.axes))
-        update = functools.partial(self._update, blocks, jax.tree.map(_same_on_all, extra))
+        blocks = list(map(Block, gradients, self._learners.axes))
+        extra = jax.tree.map(_same_on_all, extra)
+        if "value_fn" in extra:
+            extra["value_fn"] = functools.partial(_with_global_gradient, extra["value_fn"])
+        update = functools.partial(self._update, blocks, extra)
         if not self._skips:
             update()
         else:
@@ -196,7 +210,7 @@ class Optimizer:
         def update(gradients: Arrays, state: Any, values: Arrays) -> tuple[Arrays, Any]:
             params = weights.as_tree(values)
             updates, state = self._transform.update(
-                weights.as_tree(gradients), state, params, **extra
+                self._learners.as_tree(gradients), state, params, **extra
             )
             return jax.tree.leaves(optax.apply_updates(params, updates)), state
 
@@ -234,10 +248,42 @@ class Optimizer:
 
     def _fitted(self, variable: Variable, block: Block) -> jax.Array:
         axis = self._weights.split(variable.layout)
+        if _is_inexact(block.array) and not _is_inexact(variable):
+            raise TypeError(
+                f"The transform made {variable.name!r} as {variable.dtype}, and updates it with "
+                "floats. Make it a float in the transform's init."
+            )
         if axis is None and block.axis is not None:
             part = block.array.astype(variable.dtype)
             return ops.gather_into(variable.read_block(), part, block.axis)
         return jnp.asarray(block.along(axis)).astype(variable.dtype)
+
+
+def _is_inexact(x: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact))
+
+
+def _is_settled(path: Any, leaf: Any) -> bool:
+    """Whether a leaf of the state shows its type, so that no update has to be traced for it."""
+    is_count = jax.tree_util.keystr(path).endswith(".count")
+    return not jax.typeof(leaf).weak_type and (is_count or _is_inexact(leaf))
+
+
+def _like(first: Any, later: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.broadcast_to(
+        jnp.asarray(first, None if _is_inexact(first) else later.dtype), later.shape
+    )
+
+
+def _with_global_gradient(value_fn: Any, params: Any, **kwargs: Any) -> jax.Array:
+    """A line search differentiates a global value, for which every replica counts all of it."""
+
+    @jax.custom_jvp
+    def shared(params: Any) -> Any:
+        return params
+
+    shared.defjvps(lambda tangent, *_: combining.reduce(ReduceOp.MEAN, tangent, None))
+    return value_fn(shared(params), **kwargs)
 
 
 def _same_on_all(leaf: Any) -> Any:

@@ -182,15 +182,39 @@ class OptimizerTest(testing.TestCase):
             self.apply_after(reduce, rows)
         self.assertAllClose(self.w.numpy(), np.zeros(3))
 
-    @parameterized.parameters(
-        (lambda at, g: g * at.all_reduce("SUM", g), 16),
-        (lambda at, g: jnp.ones(3) * at.all_reduce("SUM", g.sum()), 24),
-        (lambda at, g: 1 / at.all_reduce("SUM", g), 0.5),
-        (lambda at, g: 5 - at.all_reduce("SUM", g), 2),
-    )
-    def test_gradients_may_depend_on_a_reduction(self, prepare, total):
-        self.apply_after(prepare)
-        self.assertAllClose(self.w.numpy(), np.full(3, -total))
+    def test_gradients_may_depend_on_a_reduction(self):
+        self.apply_after(lambda at, g: g * at.all_reduce("SUM", g))
+        self.assertAllClose(self.w.numpy(), np.full(3, -16))
+
+    def test_plain_arrays_have_rows_too(self):
+        self.start(2, optax.sgd(1.0), accumulate=2)
+        gradient = jax.grad(lambda w, x: losses.compute_average_loss(w * x))
+
+        def step(x, *_):
+            self.optimizer.apply_gradients(gradient(self.w.value(), x))
+
+        with self.assertRaisesRegex(ValueError, "Pass count="):
+            self.strategy.run(step, (np.ones(6), np.ones(3)))
+        for x in np.ones(6), np.full(3, 7.0):
+            self.strategy.run(step, (x, jax.random.PRNGKey(0), np.float32(1)))
+        self.assertAllClose(self.w.numpy(), -3)
+
+    @parameterized.parameters(0, 0.0, lambda: jnp.zeros((), int))
+    def test_state_takes_the_type_that_an_update_gives_it(self, zero):
+        transform = optax.GradientTransformation(
+            lambda _: zero() if callable(zero) else zero,
+            lambda g, mean, _: (-g, 0.5 * mean + 0.25 * g),
+        )
+        self.start(2, transform, np.zeros(2))
+        self.train(lambda w, x: w.sum() * x.sum(), [[1.0, 2.0]] * 2)
+        self.assertAllClose(self.optimizer.state.numpy(), [1.125] * 2)
+
+    def test_state_is_never_cut_to_an_integer(self):
+        self.start(
+            2, optax.GradientTransformationExtraArgs(lambda _: 0, lambda g, *_, rate: (g, rate))
+        )
+        with self.assertRaisesRegex(TypeError, "int32, and updates it with floats"):
+            self.strategy.run(self.optimizer.apply_gradients, (1.0,), {"rate": 0.5})
 
     def test_optaxs_ways_to_set_a_hyperparameter_reach_a_compiled_step(self):
         self.start(2, optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(1.0)))

@@ -9,18 +9,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import ad_checkpoint, lax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
 from xla_py.tracing import frames, placement
 
 # kind: one of a transport's Round, or a marker that moves no data: "agree" claims that all replicas
-#   hold the same value, "own" keeps each replica's own, and "unsummed" claims that the value has
-#   not been summed over the replicas yet.
+#   hold the same value, "own" keeps each replica's own, and "share" claims that the replicas'
+#   values add up to what one device would compute.
 # everyone: the operand is state, which replicas that sit the step out hold too.
 collective_p = core.Primitive("xla_py_collective")
-MARKERS = ("agree", "own", "unsummed")
+MARKERS = ("agree", "own", "share")
+ROWS = "a count of rows"
+# The names of divisors that make a share of a loss: a total over all replicas, and their number.
+TOTAL, REPLICAS = "xla_py_total", "xla_py_replicas"
 
 
 def all_reduce(tree: Any, op: str = "sum", *, everyone: bool = False) -> Any:
@@ -31,6 +34,11 @@ def all_reduce(tree: Any, op: str = "sum", *, everyone: bool = False) -> Any:
         raise ValueError(f'Unknown reduction {op!r}; expected "sum", "max" or "min".')
     stacked = all_gather(jax.tree.map(lambda x: jnp.asarray(x)[None], tree), everyone=everyone)
     return jax.tree.map(lambda x: getattr(x, op)(axis=0), stacked)
+
+
+def total_size(size: int) -> jax.Array:
+    """The sum over the replicas of a number that depends only on shapes."""
+    return _call(jnp.float32(size), "sum", ROWS)
 
 
 def all_gather(tree: Any, axis: int = 0, *, everyone: bool = False, label: str = "") -> Any:
@@ -79,9 +87,14 @@ def agreed(x: jax.Array, complaint: str) -> jax.Array:
     return _call(x, "agree", complaint)
 
 
-def require_unsummed(x: jax.Array, complaint: str) -> None:
-    """The step is refused with `complaint` if `x` is a sum over the replicas, scaled or clipped."""
-    _call(x, "unsummed", complaint)
+def require_share(gradient: jax.Array, name: str) -> None:
+    """The step is refused if a sum over the replicas would count `gradient` once for each."""
+    _call(gradient, "share", name)
+
+
+def divisor(x: Any, name: str) -> jax.Array:
+    """Returns `x`, which `require_share` then knows as a TOTAL, or as the number of REPLICAS."""
+    return ad_checkpoint.checkpoint_name(x, name)
 
 
 def own(tree: Any) -> Any:

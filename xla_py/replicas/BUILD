@@ -4,6 +4,18 @@ load("//tools/testing:cpu_test.bzl", "cpu_test")
 package(default_visibility = ["//:__subpackages__"])
 
 py_library(
+    name = "constants",
+    srcs = ["constants.py"],
+    deps = [
+        ":flow",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/collectives:ops",
+        "//xla_py/tracing:jaxprs",
+    ],
+)
+
+py_library(
     name = "factoring",
     srcs = ["factoring.py"],
     deps = [
@@ -17,8 +29,6 @@ py_library(
     name = "flow",
     srcs = ["flow.py"],
     deps = [
-        "//third_party/py/jax",
-        "//third_party/py/numpy",
         "//xla_py/collectives:ops",
         "//xla_py/tracing:jaxprs",
     ],
@@ -62,11 +72,13 @@ py_library(
     name = "program",
     srcs = ["program.py"],
     deps = [
+        ":constants",
         ":factoring",
         ":flow",
         ":lockstep",
         ":pieces",
         ":schedule",
+        ":shares",
         ":streaming",
         ":swapping",
         ":variants",
@@ -112,6 +124,18 @@ py_library(
 )
 
 py_library(
+    name = "shares",
+    srcs = ["shares.py"],
+    deps = [
+        ":flow",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/collectives:ops",
+        "//xla_py/tracing:jaxprs",
+    ],
+)
+
+py_library(
     name = "streaming",
     srcs = ["streaming.py"],
     deps = [
@@ -139,6 +163,7 @@ py_library(
         "//xla_py/collectives:group",
         "//xla_py/tracing:frames",
         "//xla_py/tracing:jaxprs",
+        "//xla_py/tracing:placement",
         "//xla_py/tracing:staging",
     ],
 )

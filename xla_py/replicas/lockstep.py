@@ -85,9 +85,13 @@ class Lockstep:
             result = jnp.where(self._branch == self._count, jnp.zeros_like(result), result)
         return result
 
-    def state(self, each: Sequence[Value]) -> jax.Array:
-        """A value that idle replicas must hold too, such as their block of a sharded variable."""
-        if not each[0].local:
+    def state(self, each: Sequence[Value], differs: bool = False) -> jax.Array:
+        """A value that idle replicas must hold too, such as their block of a sharded variable.
+
+        Args:
+          differs: the programs compute it with different constants.
+        """
+        if not differs and not any(value.local for value in each):
             return each[0].array
         if self._has_idle:
             raise ValueError(
@@ -278,7 +282,7 @@ class Lockstep:
 
     def _cond(self, cut: Cut, each: list[Values]) -> list[Values]:
         index = self._agreed([args[0] for args in each])
-        marks = [[False] * len(eqn.outvars) for eqn in cut]
+        marks = [[0] * len(eqn.outvars) for eqn in cut]
 
         def branch(programs: Sequence[jaxprs.Jaxpr], token: jax.Array | None) -> Any:
             self.token = token
@@ -312,4 +316,4 @@ def _marks(values: Values) -> flow.Marks:
 
 
 def _values(arrays: Sequence[Any], marks: flow.Marks) -> Values:
-    return [Value(*pair) for pair in zip(arrays, marks, strict=False)]
+    return [Value(array, bool(mark)) for array, mark in zip(arrays, marks, strict=False)]

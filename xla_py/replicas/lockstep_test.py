@@ -43,6 +43,10 @@ def with_a_local_ref(x, total):
     return ref[...]
 
 
+def in_a_solver(x, total):
+    return x * jax.scipy.sparse.linalg.cg(lambda v: total(x.T @ (x @ v)) + v, jnp.ones(2))[0]
+
+
 def differentiated(fn):
     return lambda x, total: jax.grad(lambda x: (fn(x, total) ** 2).sum())(x)
 
@@ -53,6 +57,7 @@ PROGRAMS = {
     "while": in_a_while,
     "checkpoint": differentiated(in_a_checkpoint),
     "vmap": differentiated(in_a_vmap),
+    "solver": in_a_solver,
     "ref": with_a_local_ref,
 }
 

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec
 from xla_py.collectives import ops
 from xla_py.collectives.group import Group
 from xla_py.native import loader
-from xla_py.replicas import factoring, flow, schedule, streaming, swapping
+from xla_py.replicas import constants as constants_lib
+from xla_py.replicas import factoring, flow, schedule, shares, streaming, swapping
 from xla_py.replicas import pieces as pieces_lib
 from xla_py.replicas.lockstep import Lockstep, Value
 from xla_py.replicas.pieces import Pieces
@@ -19,12 +20,18 @@ from xla_py.tracing.cells import Cell
 
 
 class _Normalize(staging.Replay):
-    """Also brings collectives out of calls, and replaces `jax.lax`'s with ours."""
+    """Also brings collectives out of calls, and replaces `jax.lax`'s with ours.
+
+    A sharded variable's gather, and a count of rows, move out of a `cond` or `while` that does not
+    change them. They then need no agreement on its condition.
+    """
 
     def __init__(self, state: dict[Cell, Any], axis: str) -> None:
         super().__init__(state)
         self._axis = axis
         self._streams = any(cell.split(axis) for cell in state)
+        self._outside = jaxprs.current_trace()
+        self._conditional = False
 
     def concerns(self, eqn: jaxprs.Eqn, args: list[Any]) -> bool:
         # A gather can move into a scan only if no call stands between them.
@@ -33,9 +40,24 @@ class _Normalize(staging.Replay):
         return super().concerns(eqn, args) or bool(flow.first_collective(eqn, self._axis))
 
     def apply(self, eqn: jaxprs.Eqn, args: list[Any]) -> Sequence[Any]:
+        if self._conditional and self._can_move(eqn, args):
+            with jaxprs.tracing_in(args[0], self._outside):
+                return jaxprs.bind(eqn, args)
         if flow.is_collective(eqn, self._axis):
             return ops.translate(eqn, args) or jaxprs.bind(eqn, args)
-        return super().apply(eqn, args)
+        before = self._conditional
+        self._conditional |= eqn.primitive.name in ("cond", "while")
+        results = super().apply(eqn, args)
+        self._conditional = before
+        return results
+
+    def _can_move(self, eqn: jaxprs.Eqn, args: list[Any]) -> bool:
+        if eqn.primitive.name == "convert_element_type":  # It comes before a variable's gather.
+            return any(args[0] is value for value in self.state.values())
+        kind = ops.kind_of(eqn)
+        return (kind == "gather" and eqn.params["everyone"]) or (
+            kind == "sum" and eqn.params["label"] == ops.ROWS
+        )
 
 
 class Replicated:
@@ -64,10 +86,13 @@ class Replicated:
         self._num_written = len(written)
         self._num_consts = [len(constants(trace)) for trace in variants.traces]
         self._mirrored_results = mirrored_results
-        self._programs = [
-            self._normalize(trace, frames.Frame(replica=view), cells)
+        pure = [
+            self._normalized(trace, view, cells)
             for trace, view in zip(variants.traces, variants.replicas, strict=True)
         ]
+        if group.size > 1:  # Before the rewrites, which drop the claims that no result depends on.
+            self._check(pure, variants, cells)
+        self._programs = list(map(self._rewritten, pure, variants.replicas))
         cuts = [
             e
             for e in jaxprs.walk(jaxprs.live(self._programs[0]))
@@ -80,8 +105,13 @@ class Replicated:
         uneven = set(self._chosen) != {0}
         self.uses_token = group.token is not None and bool(cuts if uneven else self.collectives)
         self.results = self._describe_results([(view.rows,) for view in variants.replicas])
+        self._differs = [False] * (len(written) + len(self.results))
         if len(self._programs) > 1:
-            flow.check_constants(self._programs, group.axis)
+            arguments = [
+                [*range(len(cells)), *constants(trace), *range(-len(pieces), 0)]
+                for trace in variants.traces
+            ]
+            self._differs = constants_lib.differing(self._programs, arguments, group.axis)
         if None in self._chosen:
             self._check_nothing_is_carried()
 
@@ -100,8 +130,8 @@ class Replicated:
 
         return executable.Program(name, call, self.collectives, xla_only)
 
-    def _normalize(
-        self, trace: staging.Trace, frame: frames.Frame, cells: list[Cell]
+    def _normalized(
+        self, trace: staging.Trace, view: frames.Replica, cells: list[Cell]
     ) -> jaxprs.Jaxpr:
         """Maps (cells, constants, arguments) to (written cells, results), with no refs."""
         axis = self._group.axis
@@ -119,16 +149,41 @@ class Replicated:
             for i, aval in enumerate(inputs)
             if i >= len(trace.captured) or not isinstance(trace.captured[i], Cell)
         ]
-        with frames.entered(frame):
+        with frames.entered(frames.Frame(replica=view)):
             closed = jax.make_jaxpr(pure)([cell.block(axis) for cell in cells], inputs)
-            closed = staging.without_local_refs(closed)
+            return staging.without_local_refs(closed)
+
+    def _rewritten(self, program: jaxprs.Jaxpr, view: frames.Replica) -> jaxprs.Jaxpr:
+        with frames.entered(frames.Frame(replica=view)):
             if self._group.size > 1:
-                # Before the rewrites, which drop the claims that no result depends on.
-                varying = [split is not None for split in self._splits]
-                varying += [False] * (len(inputs) - len(self._pieces))
-                flow.check_agreement(closed, varying + [p is not None for p in self._pieces], axis)
-                closed = factoring.factored(streaming.streamed(closed))
-            return swapping.swapped(closed) if self._group.on_cpu and loader.enabled() else closed
+                program = factoring.factored(streaming.streamed(program))
+            return swapping.swapped(program) if self._group.on_cpu and loader.enabled() else program
+
+    def _check(self, programs: list[jaxprs.Jaxpr], variants: Variants, cells: list[Cell]) -> None:
+        axis = self._group.axis
+        state = [split is not None for split in self._splits]
+        for program, count in zip(programs, self._num_consts, strict=True):
+            varying = [False] * count + [p is not None for p in self._pieces]
+            flow.check_agreement(program, state + varying, axis)
+
+        def step(program: jaxprs.Jaxpr, variants: Variants) -> shares.Step:
+            # What was stored or passed in may be anything, unless it is rows or mirrored state.
+            inputs = [shares.given(own, unknown=own) for own in state]
+            inputs += [shares.given(False, unknown=True) for _ in constants(variants.traces[0])]
+            inputs += [shares.given(bool(p), unknown=not (p and p.is_batch)) for p in self._pieces]
+            rows = [variants.replicas[i].rows or 1 for i in variants.chosen if i is not None]
+            return shares.Step(program, inputs, rows)
+
+        def resized(lengths: Sequence[int]) -> shares.Step | None:
+            if variants.resized is None:
+                return None
+            try:
+                other = variants.resized(lengths)
+                return step(self._normalized(other.traces[0], other.replicas[0], cells), other)
+            except Exception:  # The step is written for one number of rows.
+                return None
+
+        shares.check(step(programs[0], variants), resized, axis)
 
     def _describe_results(self, rows: list[tuple[int | None]]) -> list[Pieces]:
         described = []
@@ -192,7 +247,8 @@ class Replicated:
                 args.append(Value(pieces.unpad(block, replica), uneven) if pieces else Value(block))
         outputs = list(zip(*lockstep.run(self._programs, each), strict=True))
 
-        updated = [lockstep.state(new) for new in outputs[: self._num_written]]
+        written = zip(outputs[: self._num_written], self._differs, strict=False)
+        updated = [lockstep.state(new, differs) for new, differs in written]
         outputs = outputs[len(updated) :]
         if self._mirrored_results:
             return lockstep.token, updated, [lockstep.state(result) for result in outputs]

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 
 from xla_py.collectives.group import Group
+from xla_py.replicas import pieces as pieces_lib
 from xla_py.replicas.pieces import Pieces
-from xla_py.tracing import frames, jaxprs, staging
+from xla_py.tracing import frames, jaxprs, placement, staging
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +17,14 @@ class Variants:
     """
     Attributes:
       chosen: for each replica the index of its trace, or None if it sits the step out.
+      resized: traces again, with these numbers of rows on the first of the active replicas and none
+        on the rest. None if the arguments show no rows.
     """
 
     chosen: tuple[int | None, ...]
     traces: list[staging.Trace]
     replicas: list[frames.Replica]
+    resized: Callable[[Sequence[int]], "Variants"] | None
 
 
 def trace(
@@ -55,10 +59,13 @@ def trace(
             for arg, each in zip(args, pieces, strict=True)
         ]
 
+    sources = [each for each in described if each.is_batch]
+    sources = sources or [each for each in described if each.has_rows]
+
     def rows(replica: int) -> int | None:
-        sources = [each for each in described if each.is_batch]
-        sources = sources or [each for each in described if each.has_rows]
         lengths = {each.shapes[replica][0] for each in sources if each.ndim}
+        if not described:
+            lengths = {arg.shape[0] for arg in args if arg.ndim and not _is_key(arg)}
         if not lengths and len(sources) == len(described):
             return 1  # Each replica has a single example, or no input at all.
         return lengths.pop() if len(lengths) == 1 else None
@@ -94,4 +101,20 @@ def trace(
             "Replicas with different numbers of rows returned different structures: "
             f"{traces[0].tree} and {next(t.tree for t in traces if t.tree != traces[0].tree)}."
         )
-    return Variants(chosen, traces, used)
+
+    def resized(lengths: Sequence[int]) -> Variants:
+        def described(each: Pieces) -> Pieces:
+            shape = each.shapes[active[0]]
+            has_rows = each.has_rows and shape[:1] == (rows(active[0]),)
+            new = [(n, *shape[1:]) if has_rows else shape for n in lengths]
+            shapes = [*map(dict(zip(active, new, strict=False)).get, range(group.size))]
+            return pieces_lib.of(shapes, is_batch=each.is_batch, has_rows=each.has_rows)
+
+        return trace(group, owner, fn, args, [each and described(each) for each in pieces])
+
+    has_rows = any(each.ndim for each in sources) and all(map(rows, active))
+    return Variants(chosen, traces, used, resized if has_rows else None)
+
+
+def _is_key(array: Any) -> bool:
+    return placement.is_key(array) or (array.dtype, array.shape) == ("uint32", (2,))

@@ -14,7 +14,8 @@ from xla_py.cluster import profile
 from xla_py.tracing import executable, frames, jaxprs, placement, staging
 from xla_py.tracing.cells import Cell
 
-_TRACED = (jax.Array, np.ndarray, np.generic, int, float, complex)
+_ON_HOST = (np.ndarray, np.generic)
+_TRACED = (jax.Array, *_ON_HOST, int, float, complex)
 _MANY_TRACES = 8
 
 
@@ -129,6 +130,8 @@ class Function:
                 inputs.append(leaf._array)
                 types.append(_Boxed(leaf._array.dtype, leaf._facts))
             elif isinstance(leaf, _TRACED):
+                if isinstance(leaf, _ON_HOST) and leaf.dtype.kind in "iu":
+                    leaf = placement.as_numpy(leaf)  # JAX would drop the high bits.
                 inputs.append(leaf)
                 types.append(jax.typeof(leaf))
             else:

@@ -57,6 +57,9 @@ class Replica:
         if self.answers is None:
             return (value,) * len(self.active)
         for answer in self.answers:
+            # A cached trace of a user's `jit` would skip its survey, and take the last answer.
+            moved_on = dataclasses.replace(self, attempt=object())
+            _frame._obj.set_local(dataclasses.replace(_frame.value, replica=moved_on))
             return answer
         raise Unanswered(value)
 

@@ -1,7 +1,9 @@
 """Reading and replaying jaxprs, with the differences between jax releases kept in this file."""
 
 import collections
+import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,6 +21,12 @@ T = TypeVar("T")
 _CALLS = frozenset({
     "jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call",
 })  # fmt: skip
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_OURS = tuple(os.path.join(_ROOT, package, "") for package in ("xla_py", "distribute"))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, public.Jaxpr | public.ClosedJaxpr)
 
 
 def bare(jaxpr: Jaxpr) -> Jaxpr:
@@ -59,6 +67,15 @@ def bind(eqn: Eqn, args: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def current_trace() -> Any:
+    return core.trace_ctx.trace
+
+
+def tracing_in(value: Any, otherwise: Any) -> contextlib.AbstractContextManager[None]:
+    """Records equations in the enclosing trace that made `value`, or in another if none did."""
+    return core.set_current_trace(value._trace if isinstance(value, core.Tracer) else otherwise)
+
+
 def evaluate(
     jaxpr: Jaxpr, args: Sequence[Any], apply: Callable[[Eqn, list[Any]], Sequence[Any]] = bind
 ) -> list[Any]:
@@ -73,6 +90,17 @@ def rewritten(jaxpr: Jaxpr, apply: Callable[[Eqn, list[Any]], Sequence[Any]]) ->
     """The jaxpr with what `apply` does in place of each equation."""
     types = [shape_of(var.aval) for var in bare(jaxpr).invars]
     return jax.make_jaxpr(lambda *args: evaluate(jaxpr, args, apply))(*types)
+
+
+def place(eqn: Eqn) -> str:
+    """The line of the user's code that an equation came from."""
+    frames = list(source_info_util.user_frames(eqn.source_info.traceback))
+    frames.sort(key=lambda frame: _is_library(frame.file_name))
+    return f"{frames[0].file_name}:{frames[0].start_line}" if frames else "an unknown line"
+
+
+def _is_library(path: str) -> bool:
+    return "site-packages" in path or (path.startswith(_OURS) and not path.endswith("_test.py"))
 
 
 def bodies(eqn: Eqn) -> Iterator[Jaxpr]:
@@ -142,6 +170,13 @@ def called(eqn: Eqn) -> Jaxpr | None:
     if eqn.primitive.name not in _CALLS:
         return None
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def solver(eqn: Eqn, args: Sequence[T]) -> tuple[Jaxpr, list[T]]:
+    """The body that can stand in for a `custom_linear_solve`, and its arguments."""
+    lengths = eqn.params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    return eqn.params["jaxprs"].solve, [*args[start : start + lengths.solve], *args[sum(lengths) :]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,10 +16,17 @@ from jax._src.state import discharge
 from xla_py.tracing import cells, frames, jaxprs, placement
 from xla_py.tracing.cells import Cell
 
-_VARIABLE_NOTE = (
-    "A variable was passed to, or returned from, a JAX transformation such as grad or jit. Use its "
-    "value: distribute.read(variables) or variable.value()."
-)
+# What one of JAX's errors means here, by a part of its message.
+_NOTES = {
+    "__jax_array__": (
+        "A variable was passed to, or returned from, a JAX transformation such as grad or jit. Use "
+        "its value: distribute.read(variables) or variable.value()."
+    ),
+    "State effect not supported in cond": (
+        "JAX cannot differentiate a loop that holds a cond in which a variable or a metric is "
+        "used. Read the variable before the cond, and write it after."
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +58,10 @@ def trace(fn: Callable[..., Any], types: Sequence[Any], frame: frames.Frame) -> 
     try:
         with frames.entered(frame):
             closed, shapes = jax.make_jaxpr(call, return_shape=True)(*types)
-    except (ValueError, TypeError) as error:
-        if "__jax_array__" in str(error) and _VARIABLE_NOTE not in getattr(error, "__notes__", ()):
-            error.add_note(_VARIABLE_NOTE)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        for sign, note in _NOTES.items():
+            if sign in str(error) and note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
         raise
     captured = tuple(cells.owner(const) or const for const in closed.consts)
     return Trace(jaxprs.opened(closed), captured, jax.tree.structure(shapes))
@@ -79,9 +87,10 @@ def _written_by(eqn: jaxprs.Eqn, operands: Sequence[Any]) -> list[Cell]:
         bodies = [(loop.test, for_test + carry), (loop.body, for_body + carry)]
     elif name == "cond":
         bodies = [(branch, list(operands[1:])) for branch in eqn.params["branches"]]
+    elif name == "scan":
+        bodies = [(jaxprs.Scan.of(eqn).body, list(operands))]
     else:
-        body = jaxprs.Scan.of(eqn).body if name == "scan" else _body(eqn)
-        bodies = [(body, list(operands))]
+        bodies = [_call(eqn, list(operands))]
     found: dict[Cell, None] = {}
     for body, args in bodies:
         refs = dict(zip(jaxprs.bare(body).invars, args, strict=True))
@@ -89,13 +98,15 @@ def _written_by(eqn: jaxprs.Eqn, operands: Sequence[Any]) -> list[Cell]:
     return list(found)
 
 
-def _body(eqn: jaxprs.Eqn) -> jaxprs.Jaxpr:
+def _call(eqn: jaxprs.Eqn, args: list[Any]) -> tuple[jaxprs.Jaxpr, list[Any]]:
+    if eqn.primitive.name == "custom_linear_solve":
+        return jaxprs.solver(eqn, args)
     if (body := jaxprs.called(eqn)) is None:
         raise NotImplementedError(
             f"Variables and collectives cannot be used inside JAX's {eqn.primitive.name}. "
             "Compute the value before it and pass that in."
         )
-    return body
+    return body, args
 
 
 class Replay:
@@ -127,7 +138,7 @@ class Replay:
                 return results
         if eqn.params.get("differentiated") and eqn.params["prevent_cse"] is True:
             args = _fenced(args)  # Or XLA would undo the checkpoint by reusing the forward pass.
-        return self.evaluate(_body(eqn), args)
+        return self.evaluate(*_call(eqn, args))
 
     def evaluate(self, jaxpr: jaxprs.Jaxpr, args: Sequence[Any]) -> list[Any]:
         return jaxprs.evaluate(jaxpr, args, self.apply)

@@ -1,7 +1,6 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -39,7 +38,10 @@ def test_a_right_step_passes():
 @pytest.mark.parametrize(
     ("loss_fn", "cause"),
     [
-        (lambda w, x, _: jnp.mean(w * x), "2.0 times as far.*Use compute_average_loss"),
+        (
+            lambda w, x, n: compute_average_loss(w * x) * n,
+            "2.0 times as far.*Use compute_average_loss",
+        ),
         (lambda w, x, n: compute_average_loss(w * x) / n, "0.50 times as far.*averaged again"),
         (lambda w, x, _: compute_average_loss(w * x * x.mean()), "distribute.moments"),
         (lambda w, x, _: compute_average_loss(w * x * next(SEEDS)), "on one device differ too"),
