@@ -88,19 +88,21 @@ def indexed(group: Group, job: Job, batches: Batches) -> Source:
         pieces = {r: [x[a:b] for x in leaves] for r, (a, b) in zip(own, cuts, strict=True)}
         return Local(pieces, tree), leaves
 
-    def read_all(rows: np.ndarray, epoch: int) -> tuple[Local, list[np.ndarray]]:
+    def read_all(rows: np.ndarray, epoch: int) -> Local:
+        if not (own := own_rows(rows)):
+            return Local({}, None)
         leaves, tree = batches.read(rows, epoch)
-        return Local({r: [x[part] for x in leaves] for r, part in own_rows(rows).items()}, tree), []
+        return Local({r: [x[part] for x in leaves] for r, part in own.items()}, tree)
 
     def regular(rows: np.ndarray) -> Step:
         local, like = read_own(rows, 0)
         return Step(steps.place_rows(group, len(rows), like, local), len(rows))
 
     @functools.cache
-    def choose_reader() -> Callable[[np.ndarray, int], tuple[Local, list[np.ndarray]]]:
+    def draws_alike() -> bool:
         # Workers that draw the same numbers would augment their rows alike.
         possible = job.num_workers > 1 and batches.may_have_own_generator and len(batches)
-        return read_all if possible and sampler.draw_alike() else read_own
+        return bool(possible and sampler.draw_alike())
 
     def read(channel: Channel, start: Place) -> Iterator[Step]:
         if start.position and start.marks:
@@ -108,9 +110,19 @@ def indexed(group: Group, job: Job, batches: Batches) -> Source:
         order = batches.rows(start.number, start.position)
         if batches.is_regular:
             return map(regular, order)
-        reader = choose_reader()
-        made = ((reader(rows, start.number)[0], len(rows)) for rows in order)
-        return steps.place_unknown(group, channel, made)
+        whole = draws_alike()
+
+        def irregular(rows: np.ndarray) -> tuple[Local, int]:
+            # A transform that pads to the longest row gives one device's shapes only on all rows.
+            def from_whole() -> Local:
+                nonlocal whole
+                whole = True
+                return read_all(rows, start.number)
+
+            local = read_all(rows, start.number) if whole else read_own(rows, start.number)[0]
+            return dataclasses.replace(local, from_whole=from_whole), len(rows)
+
+        return steps.place_unknown(group, channel, map(irregular, order))
 
     return Source(
         read,

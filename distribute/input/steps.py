@@ -27,11 +27,16 @@ _WINDOW_SECONDS = 0.005
 
 @dataclasses.dataclass(frozen=True)
 class Local:
-    """One step's leaves for each of this worker's replicas that has rows."""
+    """One step's leaves for each of this worker's replicas that has rows.
+
+    Attributes:
+      from_whole: reads them again as parts of the whole batch, if the workers' shapes differ.
+    """
 
     leaves: dict[int, list[np.ndarray]]
     tree: Any
     mark: dict[str, Any] | None = None
+    from_whole: Callable[[], "Local"] | None = None
 
 
 class Step(NamedTuple):
@@ -112,6 +117,10 @@ def place_unknown(
         local, advance = step or (Local({}, None), 1)
         present = [each for each in descriptions if each]
         types = _agreed_types(present)
+        if local.from_whole and len({str([s[1:] for _, s in each]) for each in types.values()}) > 1:
+            local = local.from_whole()
+            replies = channel.exchange(json.dumps(describe((local, advance))).encode())
+            types = _agreed_types(list(filter(None, map(json.loads, replies))))
         key = json.dumps(present[0]["tree"])
         if local.leaves:
             known[key] = local.tree

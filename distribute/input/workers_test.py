@@ -120,6 +120,17 @@ class WorkersTest(testing.TestCase):
         seen = [int(row) for batch in dataset for row in self.strategy.gather(batch, 0)]
         self.assertEqual(sorted(seen), [*range(40), *range(1000, 1100)])
 
+    def test_padding_to_the_longest_row_gives_one_devices_batches(self):
+        def pad(rows):
+            width = max(map(len, rows))
+            return np.array([[*row, *[-1] * (width - len(row))] for row in rows])
+
+        def batches():
+            return Batches([[n] * n for n in range(1, 14)], 6, transform=pad)
+
+        dataset = self.strategy.experimental_distribute_dataset(batches())
+        self.assertAllEqual([self.strategy.gather(x, 0) for x in dataset], list(batches()))
+
     def test_each_worker_reads_only_its_rows_and_gathers_all_in_order(self):
         source = Logged()
         dataset = self.strategy.experimental_distribute_dataset(Batches(source, 4))
