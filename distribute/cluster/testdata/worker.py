@@ -204,6 +204,12 @@ def dawdle(scenario, training, guilty, folder):
         )
 
     slow_to_compile()
+    # One worker is always in the same line of plain JAX, but never for long in the same call.
+    total = jax.jit(jnp.sum)
+    sharded = training.strategy.run(lambda: jnp.ones(2)).get_dtensor()
+    for _ in range(12):
+        time.sleep(delay / 8)
+        total(sharded)
     time.sleep(delay)
     training.strategy.barrier(timeout_seconds=600)
 
