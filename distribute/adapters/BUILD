@@ -114,7 +114,10 @@ py_library(
 cpu_test(
     name = "model_test",
     devices = 2,
-    env = {"KERAS_BACKEND": "jax"},
+    env = {
+        "DISTRIBUTE_TEST_QUICK_COMPILE": "0",
+        "KERAS_BACKEND": "jax",
+    },
     deps = [
         ":adapters",
         ":nnx_support",

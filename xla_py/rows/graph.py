@@ -5,6 +5,7 @@ A loop is a cycle. Its values are "enter" (a constant), "turn" (a slice of a sca
 """
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -137,6 +138,12 @@ class _Builder:
                 start = lengths.matvec + lengths.vecmat
                 used = args[start : start + lengths.solve] + args[sum(lengths) :]
                 return self.open(params["jaxprs"].solve, used)
+            case "call_hi_primitive":
+                expand = functools.partial(eqn.primitive.to_lojax, **params)
+                body = jax.make_jaxpr(expand)(*(jaxprs.shape_of(x.aval) for x in eqn.invars))
+                nodes = dataclasses.replace(self, source=source).open(body, args)
+                own = type(params["_prim"]).__module__.startswith("jax._src.numpy")
+                return nodes if own else self._with_derivative(eqn, args, nodes, source)
             case "dot_general" | "transpose":
                 (node,) = results(name, args, params)
                 return [_product(node, in_einsum=bool(scopes) and "," in scopes[-1])]
@@ -166,7 +173,7 @@ class _Builder:
         if own and params.get("name") in _SAMPLERS:
             return results("sample", args, {"name": params["name"]})
         nodes = (dataclasses.replace(self, source=source) if own else self).open(body, args)
-        if name not in ("custom_jvp_call", "custom_vjp_call") or not self.derivatives:
+        if name not in ("custom_jvp_call", "custom_vjp_call"):
             return nodes
         if name == "custom_jvp_call" and own and _is_jaxs(params["jvp_jaxpr_fun"]):
             return nodes
@@ -202,8 +209,10 @@ class _Builder:
         self, eqn: jaxprs.Eqn, args: list[Node], results: list[Node], source: Any
     ) -> list[Node]:
         """Makes the results depend on the custom rule, which can mix rows by itself."""
+        if not self.derivatives:
+            return results
         forward = eqn.primitive.name == "custom_jvp_call"
-        ins = [i for i in _inexact(args) if i >= eqn.params["num_consts"]]
+        ins = [i for i in _inexact(args) if i >= eqn.params.get("num_consts", 0)]
         outs = _inexact(results)
 
         def rule(values: list[Any], changes: list[Any]) -> list[Any]:

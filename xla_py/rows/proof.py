@@ -7,6 +7,7 @@ the rows through. Axes of length 1 do not count, since JAX drops and adds them f
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from fractions import Fraction
@@ -225,14 +226,15 @@ class _Prover:
         if (signature := signatures.of(a)) is None:
             if loop is not _SHARED or not _alike(a, b, frozenset()):
                 raise Unproved(a)
-            pairs = list(zip(a.operands, b.operands, strict=True))
-            if a.shape != b.shape or any(x.shape != y.shape for x, y in pairs):
+            if [x.shape for x in (a, *a.operands)] != [x.shape for x in (b, *b.operands)]:
                 raise Unproved(a)
-            return [_Goal(x, y, _SHARED, a) for x, y in pairs]
+            return [_Goal(x, y, _SHARED, a) for x, y in zip(a.operands, b.operands, strict=True)]
         form, places = self._form(a, signature, rows)
         places = [loop if each is _SHARED else each for each in places]
         if _is_idle(a, form):
             return [_Goal(a.operands[0], b, places[0], a)]
+        if a.op == b.op == "dot_general":
+            b = next((each for each in _orders(b) if _single_form(each) == form), b)
         # Each row would draw the same numbers from a key that is not its own.
         same_draws = a.op in signatures.DRAWS and rows and not places[0] and not a.keyed
         if same_draws or not _alike(a, b, signatures.implied(a)) or form != _single_form(b):
@@ -373,6 +375,15 @@ def _single_form(node: Node) -> list[Any] | None:
         return None
     each = zip((*node.operands, node), (*signature[0], signature[1]), strict=True)
     return _renamed([list(zip(axes, x.shape, strict=True)) for x, axes in each])
+
+
+def _orders(product: Node) -> Iterator[Node]:
+    """The product with its factors in each order, starting with the one that it has."""
+    factors = list(zip(product.operands, product.params["factors"], strict=True))
+    for order in itertools.islice(itertools.permutations(factors), 120):
+        operands, names = zip(*order, strict=True)
+        params = product.params | {"factors": names}
+        yield dataclasses.replace(product, operands=list(operands), params=params)
 
 
 def _is_idle(node: Node, form: list[Any] | None) -> bool:

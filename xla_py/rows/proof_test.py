@@ -89,6 +89,7 @@ APART = {
     "along_axis": lambda _, x: jnp.take_along_axis(x, x.argsort(1), 1) + lax.top_k(x, 1)[0],
     "mapped_segments": lambda _, x: jax.vmap(lambda x: jax.ops.segment_sum(x, x.argmax(1), 4))(x),
     "mapped_kernels": lambda _, x: jax.vmap(convolve)(x, x),
+    "bins": lambda _, x: jnp.searchsorted(jnp.arange(3.0), x),
     "pooling": lambda _, x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID"),
     "resized": lambda _, x: jax.image.resize(x, (len(x), 8, 8), "linear"),
     "matrices": lambda _, x: jnp.linalg.solve(x + 9 * np.eye(4), x) + jnp.fft.fft(x).real,
