@@ -38,14 +38,15 @@ class Meter:
         began, before = self._start
         if now - began < span_seconds:
             return
-        used = _childrens_use() | {0: _own_use()}
+        # Finding the children reads files, so it falls between two spans.
+        used = {0: _own_use()} | _childrens_use()
         seconds, moved = (
             sum(use[i] - before.get(pid, (0, 0))[i] for pid, use in used.items()) / (now - began)
             for i in range(2)
         )
         self.idle = seconds < _CORES and moved < _BYTES_A_SECOND
         self.spans += not self.idle
-        self._start = now, used | {0: _own_use()}  # Finding the children reads files.
+        self._start = now, used | {0: _own_use()}
 
 
 def _own_use() -> tuple[float, int]:

@@ -31,3 +31,12 @@ def test_what_counts_as_effort(monkeypatch, tmp_path):
     assert not is_idle_during(compute, monkeypatch)
     assert not is_idle_during(lambda: subprocess.run(child, check=True), monkeypatch)
     assert not is_idle_during(lambda: (tmp_path / "x").write_bytes(bytes(1 << 17)), monkeypatch)
+
+
+def test_the_meter_does_not_count_its_own_work(monkeypatch, tmp_path):
+    def on_a_host_with_many_processes():
+        (tmp_path / "x").write_bytes(bytes(1 << 20))
+        return {}
+
+    monkeypatch.setattr(effort, "_childrens_use", on_a_host_with_many_processes)
+    assert is_idle_during(lambda: None, monkeypatch)
