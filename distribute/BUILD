@@ -409,7 +409,7 @@ dtensor_test(
     name = "random_steps_test",
     srcs = ["random_steps_test.py"],
     devices = 4,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         ":distribute",
         "//distribute/testing",

@@ -181,7 +181,7 @@ dtensor_test(
     name = "shares_test",
     srcs = ["shares_test.py"],
     devices = 3,
-    disable_tfrt = ALL_BACKENDS,
+    disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
     deps = [
         "//distribute",
         "//distribute/testing",

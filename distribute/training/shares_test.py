@@ -69,6 +69,19 @@ def per_row(p, x):
     return jax.vmap(jax.grad(lambda p, row: errors(p, row).sum()), (None, 0))(p, x)
 
 
+def in_parts(gradient):
+    """The mean over as many microbatches as there are replicas."""
+
+    def accumulated(at, p, x):
+        def add(total, part):
+            return each(jnp.add, total, gradient(at, p, part)), None
+
+        parts = jnp.stack([x] * at.replicas)
+        return each(lambda g: g / at.replicas, jax.lax.scan(add, each(jnp.zeros_like, p), parts)[0])
+
+    return accumulated
+
+
 RIGHT = {
     "average": of(lambda at, p, x: at.average(errors(p, x)) + at.once(penalty(p))),
     "masked": of(lambda at, p, x: at.average(masked(p, x)[0], count=masked(p, x)[1])),
@@ -111,6 +124,11 @@ WRONG = {
     "by row": (LOCAL, lambda at, p, x: each(lambda g: g.mean(0), per_row(p, x))),
     "root": (LOCAL, of(lambda at, p, x: jnp.sqrt(at.average(errors(p, x))))),
     "clipped": (LOCAL, after(lambda at, p, g: optax.clip_by_global_norm(1).update(g, ())[0])),
+    "microbatches": (LOCAL, in_parts(of(lambda at, p, x: errors(p, x).mean()))),
+    "own negatives": (
+        LOCAL,
+        of(lambda at, p, x: (jnp.eye(len(x)) * (errors(p, x) @ x.T)).sum(1).mean()),
+    ),
     "reduced loss": (REDUCED, of(lambda at, p, x: at.total(at.average(errors(p, x))))),
     "pmean of means": ("", of(lambda at, p, x: at.mean(errors(p, x).mean()))),
     "gathered": (REDUCED, of(contrastive)),
@@ -188,7 +206,7 @@ class SharesTest(testing.TestCase):
         self.start(2)
         self.assert_right(RIGHT_IF_EVEN[name], 4)
 
-    @parameterized.product(name=list(WRONG), cut=[(2, 4), (3, 3), (3, 7)])
+    @parameterized.product(name=list(WRONG), cut=[(2, 4), (3, 3), (3, 4)])
     def test_wrong_ways_are_refused(self, name, cut):
         self.start(cut[0])
         self.assert_refused(*WRONG[name], cut[1])
@@ -207,6 +225,9 @@ class SharesTest(testing.TestCase):
         self.assert_refused(*WRONG["mean"][:1], fixed(WRONG["mean"][1]), 6)
         self.assert_refused(*WRONG["mask"][:1], fixed(WRONG["mask"][1]), 6)
         self.assert_right(fixed(RIGHT["reduced mask"]), 6)
+        self.start(2)
+        rounded = of(lambda at, p, x: at.average(errors(p, x / abs(x).max() * abs(x).max())))
+        self.assert_right(fixed(rounded), 6)
 
     def test_copies_that_drift_take_shares_too(self):
         self.start(2, distribute.LocalSGDStrategy, period=1)

@@ -16,6 +16,16 @@ py_library(
 )
 
 py_library(
+    name = "degrees",
+    srcs = ["degrees.py"],
+    deps = [
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/tracing:jaxprs",
+    ],
+)
+
+py_library(
     name = "factoring",
     srcs = ["factoring.py"],
     deps = [
@@ -73,6 +83,7 @@ py_library(
     srcs = ["program.py"],
     deps = [
         ":constants",
+        ":degrees",
         ":factoring",
         ":flow",
         ":lockstep",
@@ -127,6 +138,7 @@ py_library(
     name = "shares",
     srcs = ["shares.py"],
     deps = [
+        ":degrees",
         ":flow",
         "//third_party/py/jax",
         "//third_party/py/numpy",

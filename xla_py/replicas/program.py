@@ -10,7 +10,7 @@ from xla_py.collectives import ops
 from xla_py.collectives.group import Group
 from xla_py.native import loader
 from xla_py.replicas import constants as constants_lib
-from xla_py.replicas import factoring, flow, schedule, shares, streaming, swapping
+from xla_py.replicas import degrees, factoring, flow, schedule, shares, streaming, swapping
 from xla_py.replicas import pieces as pieces_lib
 from xla_py.replicas.lockstep import Lockstep, Value
 from xla_py.replicas.pieces import Pieces
@@ -168,9 +168,9 @@ class Replicated:
 
         def step(program: jaxprs.Jaxpr, variants: Variants) -> shares.Step:
             # What was stored or passed in may be anything, unless it is rows or mirrored state.
-            inputs = [shares.given(own, unknown=own) for own in state]
-            inputs += [shares.given(False, unknown=True) for _ in constants(variants.traces[0])]
-            inputs += [shares.given(bool(p), unknown=not (p and p.is_batch)) for p in self._pieces]
+            inputs = [degrees.given(own, unknown=own) for own in state]
+            inputs += [degrees.given(False, unknown=True) for _ in constants(variants.traces[0])]
+            inputs += [degrees.given(bool(p), unknown=not (p and p.is_batch)) for p in self._pieces]
             rows = [variants.replicas[i].rows or 1 for i in variants.chosen if i is not None]
             return shares.Step(program, inputs, rows)
 

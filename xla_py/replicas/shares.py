@@ -1,31 +1,24 @@
 """Refuses a gradient that the sum over the replicas would count once for each of them.
 
-This is dimensional analysis. A term has degree d if one device's value is about R**d times that of
-one of R replicas. So a sum over the rows has degree 1, as does `len(rows)`, and a local mean has
-degree 0. A sum over the replicas takes 1 off. Each term of a gradient must have degree 1.
-
+Each term of a gradient must have the degree of a sum over the rows, which `degrees` defines.
 The program alone does not show which sizes and numbers stand for the rows. Where that matters, it
 is read beside its twin: the trace of one replica that has all the rows.
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from xla_py.collectives import ops
-from xla_py.replicas import flow
+from xla_py.replicas import degrees, flow
+from xla_py.replicas.degrees import CONSTANT, OWN, SHARED, Term, Value
 from xla_py.tracing import jaxprs
-
-CONSTANT, SHARED, OWN = range(
-    3
-)  # What a term depends on: nothing, what all replicas hold, or more.
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2, "cbrt": 1 / 3}
 _SCALE_FREE = frozenset({"exp", "exp2", "log", "log1p", "logistic", "sign", "tanh", "pow"})
@@ -38,56 +31,14 @@ _JOINS = {
 }  # fmt: skip
 # In these a constant is a guard, as in `count + 1e-8`, and has no degree to speak of.
 _GUARDED = frozenset({"add", "sub", "max", "min", "clamp", "select_n"})
-_MOST_TURNS, _MOST_TERMS = 6, 64
+_MOST_TURNS = 6
 
 
-class Term(NamedTuple):
-    """
-    Attributes:
-      slack: how often it was divided by a number that equals R, and so may stand for it.
-      counted: its sum over the rows was seen. Other terms of a replica's own are taken to have one.
-      vouched: it was divided by one of `ops.divisor`'s.
-      origin: it is an input, or a sum over the replicas, and has only been rescaled since.
-    """
-
-    degree: float = 0
-    level: int = CONSTANT
-    slack: int = 0
-    counted: bool = False
-    vouched: bool = False
-    origin: Literal["input", "sum"] | None = None
-
-    @property
-    def as_share(self) -> float:
-        return self.degree + (self.level == OWN and not self.counted)
-
-
-@dataclasses.dataclass(frozen=True)
-class Value:
-    """A sum of terms, each with the equation that lowered its degree. Zero has none."""
-
-    terms: dict[Term, jaxprs.Eqn | None]
-    number: float | None = None
-
-    @functools.cached_property
-    def level(self) -> int:
-        return max((term.level for term in self.terms), default=CONSTANT)
-
-    def changed(self, change: Callable[[Term], Term], blame: jaxprs.Eqn = None) -> "Value":
-        return Value({change(term): blame or old for term, old in self.terms.items()})
-
-
-_ZERO = Value({})
 _DIVISORS = {
     # Rows that are the same on all replicas make a share too, once divided by the total.
     ops.TOTAL: Value({Term(level=OWN, vouched=True): None}),
     ops.REPLICAS: Value({Term(-1, vouched=True): None}),
 }
-
-
-def given(own: bool, *, unknown: bool) -> Term:
-    """An input of a program. One that is `unknown` may be a gradient, and is taken on trust."""
-    return Term(level=OWN if own else SHARED, origin="input" if unknown else None)
 
 
 class Step(NamedTuple):
@@ -130,6 +81,7 @@ class _Reader:
         self._claims: dict[int, _Claim] = {}
         self._summed_sizes: set[float] = set()  # Of the arrays that a replica adds up whole.
         self._local_sizes: set[float] = set()  # The same, but for those that the twin explains.
+        self._means: set[str] = set()
 
     def claims(self, twin: jaxprs.Jaxpr | None) -> list[_Claim]:
         program = self._step.program
@@ -141,7 +93,7 @@ class _Reader:
         return list(self._claims.values())
 
     def _read(self, jaxpr: jaxprs.Jaxpr, twin: jaxprs.Jaxpr, args: list[Value]) -> list[Value]:
-        env = jaxprs.Env(jaxpr, args, _constant)
+        env = jaxprs.Env(jaxpr, args, degrees.constant)
         others = iter(jaxprs.bare(twin).eqns if twin else ())
 
         def read(atoms: list[Any], twins: list[Any] | None) -> list[Value]:
@@ -160,12 +112,14 @@ class _Reader:
             if eqn is self._last:
                 raise _Stop
             if ops.kind_of(eqn) == "share" and not jaxprs.is_literal(eqn.invars[0]):
-                env[eqn.invars[0]] = _ZERO  # Later gradients see only weights that it changed.
+                env[eqn.invars[0]] = (
+                    degrees.ZERO
+                )  # Later gradients see only weights that it changed.
         return read(jaxprs.bare(jaxpr).outvars, twin and jaxprs.bare(twin).outvars)
 
     def _compared(self, value: Value, twin: jaxprs.Atom) -> Value:
         """Gives a literal the degree that the twin's shows."""
-        other = _constant(twin.val).number if jaxprs.is_literal(twin) else None
+        other = degrees.constant(twin.val).number if jaxprs.is_literal(twin) else None
         if not value.number or not other or not (degree := self._growth(value.number, other)):
             return value
         return Value({Term(degree): None}, value.number)
@@ -185,7 +139,9 @@ class _Reader:
             twins = twin.params["branches"] if twin else itertools.repeat(None)
             pairs = zip(eqn.params["branches"], twins, strict=False)
             branches = [self._read(*pair, args[1:]) for pair in pairs]
-            return [_joined(each, args[:1], guarded=True) for each in zip(*branches, strict=True)]
+            return [
+                degrees.joined(each, args[:1], guarded=True) for each in zip(*branches, strict=True)
+            ]
         if (body := jaxprs.called(eqn)) is not None:
             return self._read(body, twin and jaxprs.called(twin), args)
         if name == "axis_index" or "callback" in name:
@@ -193,8 +149,10 @@ class _Reader:
         if not eqn.outvars:
             return []
         result = self._summed(eqn, twin, args)
-        if twin and any(term.counted for term in result.terms) and self._grows(eqn, twin, None):
-            result = result.changed(lambda term: term._replace(counted=False))
+        if any(term.counted for term in result.terms):
+            has_rows = self._grows(eqn, twin, None) if twin else eqn.outvars[0].aval.ndim
+            if has_rows:
+                result = result.changed(lambda term: term._replace(counted=False))
         return [result] * len(eqn.outvars)
 
     def _grows(self, eqn: Any, twin: Any, operand: int | None, axes: Any = None) -> int:
@@ -212,20 +170,26 @@ class _Reader:
         grows = functools.partial(self._grows, eqn, twin)
         match eqn.primitive.name:
             case "reduce_sum":
-                rows = grows(0, eqn.params["axes"])
-                if not eqn.outvars[0].aval.ndim and (size := eqn.invars[0].aval.size) > 1:
-                    self._summed_sizes.add(size)
-                    if args[0].level == OWN and not rows:
-                        self._local_sizes.add(size)
+                return self._reduced(eqn, twin, args[0])
             case "dot_general":
                 rows = grows(0, eqn.params["dimension_numbers"][0][0])
             case "conv_general_dilated":
                 rows = grows(1) if grows(0) and not grows(None) else 0
             case "scatter-add":
-                args, rows = [*args[:2], _counted(args[2], grows(2) - grows(0))], 0
+                args, rows = [*args[:2], degrees.summed(args[2], grows(2) - grows(0))], 0
             case _:
                 rows = 0
-        return _counted(self._plain(eqn, twin, args), rows)
+        return degrees.summed(self._plain(eqn, twin, args), rows)
+
+    def _reduced(self, eqn: jaxprs.Eqn, twin: jaxprs.Eqn, x: Value) -> Value:
+        rows = self._grows(eqn, twin, 0, eqn.params["axes"])
+        size = math.prod(eqn.invars[0].aval.shape[axis] for axis in eqn.params["axes"])
+        if not eqn.outvars[0].aval.ndim and size > 1:
+            self._summed_sizes.add(size)
+            if x.level == OWN and not rows:
+                self._local_sizes.add(size)
+                rows = twin is None  # A sum of all that a replica has is taken to be over its rows.
+        return degrees.summed(self._plain(eqn, twin, [x]), rows, size)
 
     def _plain(self, eqn: jaxprs.Eqn, twin: jaxprs.Eqn, args: list[Value]) -> Value:
         name, result = eqn.primitive.name, eqn.outvars[0].aval
@@ -233,40 +197,47 @@ class _Reader:
             return _DIVISORS[eqn.params["name"]]
         if name in ("convert_element_type", "copy", "name", "stop_gradient"):
             return args[0]
+        if name == "eq" and self._grows(eqn, twin, None) == 2 and not any(a.level for a in args):
+            return Value({Term(-1): None})  # A diagonal, which picks one row among all.
         if name in _SCALE_FREE or getattr(result, "dtype", bool) == np.bool_ or not args:
             return Value({Term(level=max((arg.level for arg in args), default=CONSTANT)): None})
         if name in _JOINS:
             parts = args[_JOINS[name]]
             others = [arg for arg in args if not any(arg is part for part in parts)]
-            return _joined(parts, others, guarded=name in _GUARDED)
+            return degrees.joined(parts, others, guarded=name in _GUARDED)
         if name == "integer_pow" or name in _POWERS:
-            return _power(args[0], _POWERS.get(name) or eqn.params["y"], eqn)
+            return degrees.power(args[0], _POWERS.get(name) or eqn.params["y"], eqn)
         if name in ("mul", "div"):
             if name == "div":
                 args = [args[0], self._reciprocal(eqn, twin, *args)]
             elif self._replicas > 2:  # A half is too common to stand for anything.
                 args = [self._slackened(eqn, twin, arg, 1 / self._replicas) for arg in args]
             if not all(ranks := [atom.aval.ndim for atom in eqn.invars]):
-                return _product(args[0], args[1], [rank == max(ranks) for rank in ranks])
+                return degrees.product(args[0], args[1], [rank == max(ranks) for rank in ranks])
         elif len(args) == 1 and name not in ("reduce_sum", "broadcast_in_dim"):
             return Value(args[0].terms)
-        # Whatever carries a gradient is linear in it. An index or a mask has degree 0.
+        # Whatever carries a gradient is linear in it. Indices only choose.
         level = max(arg.level for arg in args)
-        factors = [arg for arg in args if arg.terms or name in ("mul", "div", "dot_general")]
-        factors = factors if args[0].terms else [_ZERO]
-        whole = functools.reduce(_product, factors)
+        factors = args
+        if name not in ("mul", "div", "dot_general"):
+            pairs = zip(args[1:], eqn.invars[1:], strict=True)
+            factors = args[:1] + [x for x, atom in pairs if x.terms and _is_inexact(atom)]
+        whole = functools.reduce(degrees.product, factors)
         return whole.changed(lambda term: term._replace(level=level, origin=None))
 
     def _reciprocal(self, eqn: jaxprs.Eqn, twin: jaxprs.Eqn, top: Value, divisor: Value) -> Value:
         number, is_scalar = divisor.number, not eqn.outvars[0].aval.ndim
-        inverse = _power(divisor, -1, eqn)
+        inverse = degrees.power(divisor, -1, eqn)
         if number is None:
-            unseen = twin is None and not eqn.invars[1].aval.ndim
-            if unseen and divisor.level == OWN and divisor is not _DIVISORS[ops.TOTAL]:
-                return Value({Term(-1, OWN): eqn})  # A replica's own count, or norm.
             return inverse
         if number == self._replicas and any(term.origin == "sum" for term in top.terms):
             return Value({Term(1): None})  # A mean over the replicas.
+        if number == self._replicas:
+            # The mean of as many microbatches as there are replicas, forward and then backward.
+            if top.addends == number and top.level == OWN:
+                self._means.add(jaxprs.place(eqn))
+            if jaxprs.place(eqn) in self._means and number not in self._local_sizes:
+                return inverse
         if any(term.degree for term in divisor.terms):
             # `len(rows) * R` counts all rows, unless it is also the length of a local mean.
             part, sizes = number / self._replicas, self._summed_sizes
@@ -299,7 +270,8 @@ class _Reader:
         for _ in range(_MOST_TURNS):
             results = self._read(bodies[0], bodies[1], consts + carry + xs)
             merged = [
-                _joined(pair, [], guarded=False) for pair in zip(carry, results, strict=False)
+                degrees.joined(pair, [], guarded=False)
+                for pair in zip(carry, results, strict=False)
             ]
             if all(a.terms.keys() == b.terms.keys() for a, b in zip(carry, merged, strict=True)):
                 break
@@ -307,7 +279,7 @@ class _Reader:
         # A loop over the rows adds them up in what it carries, unless that has rows itself.
         for i, (own, other) in enumerate(zip(eqn.outvars, (twin or eqn).outvars, strict=True)):
             if i < len(carry) and own.aval.shape == other.aval.shape:
-                results[i] = _counted(results[i], rows)
+                results[i] = degrees.summed(results[i], rows, eqn.params.get("length"))
         return results
 
     def _collective(self, eqn: jaxprs.Eqn, x: Value) -> Value:
@@ -377,52 +349,5 @@ def _outline(eqn: jaxprs.Eqn) -> Any:
     return eqn.primitive, len(eqn.invars), len(eqn.outvars)
 
 
-def _constant(value: Any) -> Value:
-    if np.ndim(value) or isinstance(value, jax.Array) or np.iscomplexobj(value):
-        return Value({Term(origin="input"): None})
-    return Value({Term(): None}, float(value)) if value else _ZERO
-
-
-def _counted(x: Value, rows: int) -> Value:
-    if not rows:
-        return x
-    return x.changed(lambda term: term._replace(degree=term.degree + rows, counted=rows > 0))
-
-
-def _power(x: Value, exponent: float, eqn: jaxprs.Eqn) -> Value:
-    terms = {}
-    for term, blame in x.terms.items():
-        degree = (term.degree + term.slack * (term.degree < 0)) * exponent
-        lowered = eqn if degree < 0 <= term.degree else blame
-        terms[term._replace(degree=degree, slack=0, origin=None)] = lowered if degree < 0 else None
-    return Value(terms)
-
-
-def _product(x: Value, y: Value, rescaled: Sequence[bool] = (False, False)) -> Value:
-    """`rescaled` marks each factor that the other one, a scalar, only rescales."""
-    terms = {}
-    for (a, first), (b, second) in itertools.product(x.terms.items(), y.terms.items()):
-        origins = [term.origin for term, kept in zip((a, b), rescaled, strict=True) if kept]
-        term = Term(
-            a.degree + b.degree,
-            max(a.level, b.level),
-            min(a.slack + b.slack, 2),
-            a.counted or b.counted,
-            a.vouched or b.vouched,
-            next(filter(None, origins), None),
-        )
-        terms[term] = first or second
-    return Value(dict(sorted(terms.items(), key=lambda item: item[0].degree)[:_MOST_TERMS]))
-
-
-def _joined(parts: Sequence[Value], others: Iterable[Value], *, guarded: bool) -> Value:
-    kept = [part for part in parts if not guarded or not _is_guard(part)]
-    terms = {t: blame for part in kept or parts for t, blame in part.terms.items()}
-    level = max((other.level for other in others), default=CONSTANT)
-    if not level:
-        return Value(terms)
-    return Value(terms).changed(lambda term: term._replace(level=max(term.level, level)))
-
-
-def _is_guard(x: Value) -> bool:
-    return all(term == Term() for term in x.terms)
+def _is_inexact(atom: jaxprs.Atom) -> bool:
+    return bool(jax.dtypes.issubdtype(getattr(atom.aval, "dtype", bool), np.inexact))
