@@ -97,6 +97,7 @@ dtensor_test(
     ],
     devices = 4,
     disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
+    env = {"DISTRIBUTE_TEST_QUICK_COMPILE": "0"},
     deps = [
         ":fully_sharded",
         "//distribute:context",
@@ -123,6 +124,7 @@ dtensor_test(
     srcs = ["local_sgd_test.py"],
     disable = {"tpu": "one process owns a host's TPUs"},
     disable_tfrt = {backend: "needs no second runtime" for backend in ALL_BACKENDS},
+    env = {"DISTRIBUTE_TEST_QUICK_COMPILE": "0"},
     workers = 2,
     deps = [
         ":local_sgd",
