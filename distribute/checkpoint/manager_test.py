@@ -477,7 +477,7 @@ class ManagerTest(Case):
         gc.collect()
         where = tracemalloc.Filter(True, "*/tensorstore_utils.py")
         kept = tracemalloc.take_snapshot().filter_traces([where]).traces
-        self.assertLess(len(kept), 100)  # It was over 4,000.
+        self.assertLess(len(kept), 100)
 
     def test_export_from_a_program(self):
         matrix = np.arange(8, dtype=np.float32).reshape(2, 4)

@@ -132,7 +132,7 @@ def _copied(node: Any) -> Any:
         if kind is dict and _UNCHANGING.issuperset(map(type, node.values())):
             return node.copy()
         # It is only to be saved, so the subclass's own methods need not run.
-        twin = kind.__new__(kind)
+        twin = kind.__new__(kind)  # type: ignore[call-overload]
         base: Any = collections.OrderedDict if isinstance(node, collections.OrderedDict) else dict
         for key, child in node.items():
             base.__setitem__(twin, key, _copied(child))
