@@ -1,6 +1,7 @@
 """The adapter for Equinox."""
 
 import inspect
+import traceback
 from typing import Any
 
 import equinox as eqx
@@ -57,9 +58,11 @@ class EquinoxModel(Model):
         except NameError as error:
             if "axis name" not in str(error):
                 raise
+            stack = traceback.extract_tb(error.__traceback__)
+            *_, own = stack[:1] + [x for x in stack if "site-packages" not in x.filename]
             raise ValueError(
-                "The module mixes the rows of its batch by a collective over a named axis, but a "
-                "replica has only some of them. For a mean over all rows, write "
+                f"The module mixes the rows of its batch by a collective at {own.filename}:"
+                f"{own.lineno}, but a replica has only some. For a mean over all rows, write "
                 "distribute.moments(x[None], 0)[0], or combine the rows after apply."
             ) from error
         outputs, state = (results, None) if state is None else results

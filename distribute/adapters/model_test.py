@@ -315,7 +315,7 @@ class EquinoxTest(AdapterCase):
     def test_the_name_of_the_rows_does_not_reach_the_replicas(self, layer):
         model = adapters.EquinoxModel(eqx.nn.Lambda(layer))
         for call in (functools.partial(model.apply, model.params), model.predict):
-            with self.assertRaisesRegex(ValueError, "distribute.moments"):
+            with self.assertRaisesRegex(ValueError, "model_test.*distribute.moments"):
                 self.passes(lambda x, call=call: (call(x), ()), X)
 
     def test_a_users_layer_can_take_global_moments(self):
@@ -394,7 +394,7 @@ class KerasTest(AdapterCase):
         for combine in (jnp.mean, lambda losses: losses[0]):
             self.assertAllClose(gradient(combine), np.full((64, 1), 0.02))
         for combine in (jnp.asarray, jnp.sum, sum):
-            with self.assertRaisesRegex(ValueError, "once for each row"):
+            with self.assertRaisesRegex(ValueError, "model_test.*once for each row"):
                 gradient(combine)
 
     def test_refuses(self):

@@ -129,16 +129,11 @@ def _guesses(count: int) -> list[tuple[int, ...]]:
 
 
 def _refusal(cause: Exception) -> str:
-    stack = cause.frames() if isinstance(cause, proof.Unproved) else []
-    inside = itertools.takewhile(lambda frame: not frame.function_name.endswith("._train"), stack)
-    # The user's own layer, or else the library's.
-    frame = min(inside, key=lambda frame: "site-packages" in frame.file_name, default=None)
-    line = f" at {frame.file_name}:{frame.start_line}" if frame else ""
     return (
-        f"As far as can be proved, the model mixes the rows of its batch or depends on their "
-        f"number, by {cause}{line}. In apply it sees one row at a time, and a scalar result must "
-        "be a mean over the rows. Use distribute.moments, or return the rows and combine them "
-        "after apply."
+        "As far as can be proved, the model mixes the rows of its batch or depends on their "
+        f"number, by {cause}. In apply it sees one row at a time, and a scalar result must be a "
+        "mean over the rows. Use distribute.moments, or return the rows and combine them after "
+        "apply."
     )
 
 

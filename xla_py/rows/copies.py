@@ -68,7 +68,7 @@ def _result(eqn: jaxprs.Eqn, operands: list[Any]) -> Any:
         return operands[0] if name == "convert_element_type" else None
     rows, picked = found[0].rows, found[0].picked
     if label.startswith(_ONCE) and not picked:
-        raise ValueError(label.removeprefix(_ONCE))
+        raise ValueError(f"At {jaxprs.place(eqn)}, {label.removeprefix(_ONCE)}")
     factor = {"div": rows, "mul": 1 / rows}.get(name, math.nan)
     if any(isinstance(x, float) and math.isclose(x, factor, rel_tol=1e-6) for x in operands):
         return None

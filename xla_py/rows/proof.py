@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax._src import source_info_util
 
 from xla_py.rows import constants, graph, signatures
 from xla_py.rows.graph import Node
@@ -40,15 +39,14 @@ _NAMES = {
 
 
 class Unproved(Exception):
-    """Names the operation at which the two calls part."""
+    """Names the operation at which the two calls part, and the user's line."""
 
     def __init__(self, node: Node) -> None:
-        super().__init__(_NAMES.get(node.op, node.op))
-        self.source = node.source
+        self.node = node
 
-    def frames(self) -> list[Any]:
-        """Where it was called, from the inside out."""
-        return list(source_info_util.user_frames(self.source)) if self.source else []
+    def __str__(self) -> str:
+        line = f" at {jaxprs.line_of(self.node.source)}" if self.node.source else ""
+        return _NAMES.get(self.node.op, self.node.op) + line
 
 
 class _Goal(NamedTuple):
@@ -122,7 +120,7 @@ class _Prover:
             try:
                 self.run(goals[::-1], later)
             except Unproved as error:
-                failure = error if error.source else failure
+                failure = error if error.node.source else failure
                 while len(self._seen) > known:
                     self._seen.popitem()
             else:
@@ -305,34 +303,36 @@ class _Prover:
         if factor := _factor(b):
             return [_Goal(a, factor[0], place, user, scale * factor[1])]
         if factor := _factor(a):
-            return [_Goal(factor[0], b, place, a, scale / factor[1])]
+            return [_Goal(factor[0], b, place, user, scale / factor[1])]
         if place != _SUM and math.isclose(scale, 1, rel_tol=1e-6):
             return self._step(goal._replace(scale=_ONE))
+        if place == _SUM and a.source:  # A multiple that does not cancel is the fault of its sum.
+            goal = goal._replace(user=a)
+        options = self._linear(goal)
+        if a.op in ("add", "add_any") and (terms := next(options, None)):
+            return terms  # There is no choice to make, and a long sum would nest the attempts.
+        if place == _SUM and math.isclose(total, 1, rel_tol=1e-6):
+            options = itertools.chain([[_Goal(a, b, _SHARED, user)]], options)
+        return self._either(goal.user, options)
 
-        def options() -> Iterator[list[_Goal]]:
-            if place == _SUM and math.isclose(total, 1, rel_tol=1e-6):
-                yield [_Goal(a, b, _SHARED, user)]
-            rounds = a.op in ("div", "convert_element_type") or a.dtype == bool
-            if rounds and not jnp.issubdtype(a.dtype, jnp.inexact):
-                return
-            for rows in [self._find_rows(a, place), *(self._summed(a) if place == _SUM else ())]:
-                try:
-                    pairs = self._operands(goal, rows)
-                except Unproved:
-                    continue
-                if place == _SUM:
-                    # A sum is passed on, or is made here. A scatter does both.
-                    passed = len(pairs) if not rows else int(a.op == "scatter-add")
-                    sums = [x._replace(place=_SUM) for x in pairs[:passed]] + pairs[passed:]
-                else:
-                    sums = pairs
-                for chosen in signatures.linear(a):
-                    fixed = [x for i, x in enumerate(pairs) if i not in chosen]
-                    yield fixed + [
-                        x._replace(scale=scale) for i, x in enumerate(sums) if i in chosen
-                    ]
-
-        return self._either(a if a.source else user, options())
+    def _linear(self, goal: _Goal) -> Iterator[list[_Goal]]:
+        """The ways to pass a sum or a multiple on to the operands."""
+        a, _, place, user, scale = goal
+        rounds = a.op in ("div", "convert_element_type") or a.dtype == bool
+        if not signatures.linear(a) or (rounds and not jnp.issubdtype(a.dtype, jnp.inexact)):
+            return
+        for rows in [self._find_rows(a, place), *(self._summed(a) if place == _SUM else ())]:
+            try:
+                pairs = self._operands(goal, rows)
+            except Unproved:
+                continue
+            scaled = [x._replace(user=user, scale=scale) for x in pairs]
+            if place == _SUM:  # A sum is passed on, or is made here. A scatter does both.
+                passed = int(a.op == "scatter-add") if rows else len(pairs)
+                scaled[:passed] = [x._replace(place=_SUM) for x in scaled[:passed]]
+            for chosen in signatures.linear(a):
+                fixed = [x for i, x in enumerate(pairs) if i not in chosen]
+                yield fixed + [x for i, x in enumerate(scaled) if i in chosen]
 
     def _summed(self, node: Node) -> Iterator[_Rows]:
         """The places at which the rows could be what it adds up."""

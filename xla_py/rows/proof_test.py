@@ -150,7 +150,7 @@ MIXED = {
     ),
     "averaged": (with_gradient(lambda g, x, w: (g, (x.mT @ g).mean(0))), ""),
     "tangent": (with_tangent(lambda t: t - t.mean(0)), "reduce_sum"),
-    "sum": (lambda _, x: 0.1 * x.sum(), ""),
+    "sum": (lambda _, x: 0.1 * (x @ W).sum(), "reduce_sum"),
     "largest": (lambda _, x: x.max(), "reduce_max"),
     "product_of_means": (lambda _, x: x.mean() * (x**2).mean(), ""),
     "masked_mean": (lambda _, x: x.mean(where=x > 0), ""),
@@ -187,14 +187,15 @@ class ProofTest(parameterized.TestCase):
     @parameterized.named_parameters((name, *case) for name, case in MIXED.items())
     def test_refuses(self, function, operation):
         for rows in (3, 4):
-            with self.assertRaisesRegex(proof.Unproved, operation or ".") as caught:
+            with self.assertRaisesRegex(proof.Unproved, f"({operation}).* at .*proof_test.py"):
                 prove(function, rows)
-            self.assertEqual(caught.exception.frames()[0].file_name, __file__)
 
     def test_a_deep_model_needs_no_deep_stack(self):
         def deep(_, x):
-            for _ in range(1500):
+            loss = 0.0
+            for _ in range(600):
                 x = lax.sin(x)
-            return x
+                loss += x.mean()
+            return loss
 
         prove(deep, 2)

@@ -94,7 +94,11 @@ def rewritten(jaxpr: Jaxpr, apply: Callable[[Eqn, list[Any]], Sequence[Any]]) ->
 
 def place(eqn: Eqn) -> str:
     """The line of the user's code that an equation came from."""
-    frames = list(source_info_util.user_frames(eqn.source_info.traceback))
+    return line_of(eqn.source_info.traceback)
+
+
+def line_of(traceback: Any) -> str:
+    frames = list(source_info_util.user_frames(traceback))
     frames.sort(key=lambda frame: _is_library(frame.file_name))
     return f"{frames[0].file_name}:{frames[0].start_line}" if frames else "an unknown line"
 
