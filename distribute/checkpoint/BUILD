@@ -135,6 +135,7 @@ py_library(
         "//third_party/py/jax",
         "//third_party/py/numpy",
         "//xla_py/cluster:profile",
+        "//xla_py/tracing:cells",
     ],
 )
 

@@ -19,6 +19,7 @@ from distribute.checkpoint import contents, entries
 from distribute.checkpoint.contents import POSITION, VARIABLE
 from distribute.input.datasets import DistributedDataset
 from xla_py.cluster import profile
+from xla_py.tracing import cells
 
 # Copying may take this share of the time. Up to this many seconds of the share can be saved up.
 _SHARE, _CREDIT_SECONDS = 0.01, 0.1
@@ -64,9 +65,15 @@ class Recorder:
     def watch(self, state: dict[str, Any], items: Mapping[str, contents.Item]) -> None:
         """Learns where the variables are, which is too slow to do at every step."""
         self.forget()
-        cells = dict.fromkeys(item.node.cell for item in items.values() if item.kind == VARIABLE)
-        self._small = [x for x in cells if x.type.size * x.type.dtype.itemsize <= _SMALL_BYTES]
-        self._large = list(cells.keys() - set(self._small))
+        every = dict.fromkeys(item.node.cell for item in items.values() if item.kind == VARIABLE)
+        self._small = [x for x in every if x.type.size * x.type.dtype.itemsize <= _SMALL_BYTES]
+        self._large = list(every.keys() - set(self._small))
+        counters = {
+            item.node.cell
+            for item in items.values()
+            if item.kind == VARIABLE and not item.node.trainable and item.place.owner != "Optimizer"
+        }
+        self._counters = [i for i, cell in enumerate(self._small) if cell in counters]
         mixed = {item.place.entry for item in items.values() if item.kind != VARIABLE}
         self._only_variables = {key: node for key, node in state.items() if key not in mixed}
         self._datasets = {key: x for key, x in state.items() if isinstance(x, DistributedDataset)}
@@ -89,6 +96,14 @@ class Recorder:
         )
         earliest = max(self._not_before, now - _CREDIT_SECONDS / _SHARE)
         self._not_before = earliest + (time.thread_time() - start) / _SHARE
+
+    def protect_counters(self) -> None:
+        """Copies the likes of metrics, whose arrays the steps of an evaluation would use up."""
+        small = self._moment[1] if self._moment else []
+        with cells.dispatching:
+            for i in self._counters if small else ():
+                if small[i] is self._small[i].value:
+                    small[i] = jax.numpy.copy(small[i])
 
     def recall(self, keys: Any) -> View | None:
         """These keys of the state as they were, or None if some array of theirs is gone."""

@@ -55,6 +55,7 @@ def enter(manager: Manager) -> int:
     """Returns the number to pass to `leave`."""
     if not _unclosed:
         datasets.before_batch.append(_before_batch)
+        datasets.before_pass.append(_before_pass)
     _unclosed.add(serial := next(_serials))
     _managers[serial] = manager
     return serial
@@ -66,6 +67,7 @@ def leave(serial: int) -> None:
     _unclosed.remove(serial)
     if not _unclosed:
         datasets.before_batch.remove(_before_batch)
+        datasets.before_pass.remove(_before_pass)
         _last_step = 0
 
 
@@ -90,6 +92,12 @@ def at_call(job: cluster.Job, caller: Manager) -> None:
     plans += _possible(job, [_recalled(manager, manager) for manager in apart])
     _save(job, plans, managers)
     sys.exit(preemption.EXIT_STATUS)
+
+
+def _before_pass() -> None:
+    if threading.current_thread() is threading.main_thread():
+        for manager in list(_managers.values()):
+            manager._recorder.protect_counters()
 
 
 def _before_batch() -> None:

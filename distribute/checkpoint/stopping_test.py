@@ -27,6 +27,7 @@ class StoppingTest(testing.TestCase):
     def fresh(self):
         with self.strategy.scope():
             state = {"w": distribute.Variable(np.zeros(2000)), "n": distribute.Variable(0)}
+            state["loss"] = distribute.metrics.Mean()
         return state | {"data": self.dataset(), "log": {"epochs": []}}
 
     def dataset(self):
@@ -83,7 +84,7 @@ class StoppingTest(testing.TestCase):
 
     def test_an_evaluation_saves_what_the_last_call_saw(self):
         manager, state = self.manager("run"), self.state
-        evaluate = distribute.function(lambda: self.weight.value().sum())
+        evaluate = distribute.function(lambda: state["loss"].update(self.weight.value()))
         for step, _ in enumerate(state["data"], 1):
             self.train(), state["n"].assign(step)
             position = state["data"].get_state()
@@ -96,6 +97,7 @@ class StoppingTest(testing.TestCase):
             next(batches)
         step, saved = self.saved("run")
         self.assertEqual((step, saved["n"].numpy(), saved["log"]), (3, 3, {"epochs": []}))
+        self.assertEqual((state["loss"].count(), saved["loss"].count()), (2000, 0))
         self.assertEqual(saved["data"].get_state(), position)
 
     @parameterized.parameters("train", "assign")

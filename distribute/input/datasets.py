@@ -22,6 +22,8 @@ from xla_py.tracing import frames
 # Every worker calls these before it hands out each batch, while the position has not yet moved.
 # A dataset that one of several workers reads alone calls none.
 before_batch: list[Callable[[], object]] = []
+# These follow them before the first batch of a pass.
+before_pass: list[Callable[[], object]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +161,8 @@ class DistributedIterator:
         if reader and before_batch and self._dataset._job.num_workers == jax.process_count():
             with profile.reading_input():
                 coming = reader.peek().batch is not None
-            for callback in tuple(before_batch) if coming else ():
+            callbacks = before_batch + ([] if reader.taken else before_pass)
+            for callback in callbacks if coming else ():
                 callback()
         if reader:
             with profile.reading_input():

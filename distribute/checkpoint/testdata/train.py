@@ -26,6 +26,7 @@ strategy = distribute.FullyShardedStrategy()
 with strategy.scope():
     weight = distribute.Variable(np.zeros(4096))
     optimizer = distribute.Optimizer(optax.sgd(0.1, momentum=0.5), weight)
+    mean = distribute.metrics.Mean()
 rows = np.arange(24, dtype=np.float32)
 data = strategy.experimental_distribute_dataset(distribute.Batches(rows, 6, shuffle=True))
 
@@ -61,14 +62,16 @@ def evaluate():
         list(alone.experimental_distribute_dataset([rows] * 1000))
     else:
         os.kill(os.getpid(), signal.SIGTERM)
-    for _ in strategy.experimental_distribute_dataset(itertools.repeat(rows)):
-        pass
+    score = distribute.function(lambda batch: strategy.run(mean.update, (batch,)))
+    for batch in strategy.experimental_distribute_dataset(itertools.repeat(rows)):
+        score(batch)
 
 
 if fault == "sigterm":
     signal.signal(signal.SIGTERM, lambda *_: print("the program's own handler"))
 assert "orbax" not in sys.modules
-manager = distribute.CheckpointManager(directory, {"w": weight, "opt": optimizer, "data": data})
+state = {"w": weight, "opt": optimizer, "data": data, "mean": mean}
+manager = distribute.CheckpointManager(directory, state)
 step = first = manager.restore() or 0
 is_last = strategy.worker_id == strategy.num_workers - 1
 while step < STEPS or fault == "sigterm":
