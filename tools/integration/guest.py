@@ -29,7 +29,6 @@ py_library(
 _PACKAGES = {
     "absl_py": [],
     "iniconfig": [],
-    "lazy_loader": ["packaging"],
     "packaging": [],
     "pluggy": [],
     "psutil": [],
