@@ -125,7 +125,7 @@ def load(folder: Path, saved: manifest.Manifest, items: Mapping[str, Item]) -> d
     for path, item in items.items():
         entry = entries[path]
         if item.kind == VARIABLE:
-            as_saved = _copies(item.node) == entry["copies"]
+            as_saved = type_of(item.node).items() <= entry.items()
             sharding = item.node.cell.sharding if as_saved else None
             users.setdefault(entry["array"], []).append((path, sharding))
         else:
@@ -210,8 +210,10 @@ def global_value(path: str, entry: Entry, saved: np.ndarray) -> np.ndarray:
 
 
 def _adapted(path: str, entry: Entry, saved: np.ndarray, variable: Any) -> np.ndarray:
-    """The buffer for a variable that has other copies than the one that was saved."""
+    """The buffer for a variable that has other copies, or more bits, than the saved one."""
     value = global_value(path, entry, saved)
+    if entry["dtype"] != str(variable.dtype):
+        value = value.astype(variable.dtype)
     if (copies := _copies(variable)) is None:
         return value
     if copies["aggregation"] != "SUM":

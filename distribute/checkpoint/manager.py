@@ -140,6 +140,7 @@ class CheckpointManager:
         self._recorder.watch(self.state, items)
         job.step, self._passed_over = loaded.step, loaded.passed_over
         if not match.is_part:
+            job.has_diverged = False
             self._set_run(items, manifest.run_of(loaded.saved))
         return loaded.step
 
@@ -212,6 +213,11 @@ class CheckpointManager:
         saving.join_all(self.directory)
         exchange = functools.partial(job.exchange, _ALL_MUST_SAVE.format(step))
         exchange()
+        if job.has_diverged:  # As when the error was caught, or this is a `finally` block.
+            raise RuntimeError(
+                "Cannot save: the workers computed different things earlier, so their variables "
+                "may differ. Restore a checkpoint first, or start the job again."
+            )
         arrays = storage.Arrays()
         held: dict[str, Any] = {}
         described: list[Any] = []

@@ -104,7 +104,9 @@ def _fault(
     if (entry := saved["entries"].get(path)) is None:
         return "in the state, but not in the checkpoint"
     own = {"kind": item.kind} | (entries.type_of(item.node) if item.kind == VARIABLE else {})
-    if _summary(entry) != _summary(own):
+    # A metric's totals are float64 under x64, but not in version 1.
+    widened = entry.get("owner") in ("Sum", "Mean") and own.get("dtype") == "float64"
+    if _summary(entry | {"dtype": "float64"} if widened else entry) != _summary(own):
         return f"{_summary(entry)} in the checkpoint, but {_summary(own)} in the state"
     if entry.get("by_worker") and saved["workers"] != workers:
         return (

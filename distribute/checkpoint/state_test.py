@@ -8,6 +8,7 @@ import random
 import shutil
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -68,6 +69,20 @@ class StateTest(testing.TestCase):
     def restored(self, state):
         self.assertEqual(distribute.CheckpointManager(self.directory, state).restore(), 1)
         return state
+
+    def test_a_metric_saved_in_32_bits_opens_under_x64(self):
+        folder, strategy = self.shared_folder(), distribute.MirroredStrategy()
+        with strategy.scope():
+            narrow = distribute.metrics.Mean()
+            with jax.enable_x64():
+                wide = distribute.metrics.Mean()
+        narrow.update(np.int32([2**24, 1]))
+        with distribute.CheckpointManager(folder, {"mean": narrow}) as manager:
+            manager.save(1)
+        with jax.enable_x64():
+            distribute.CheckpointManager(folder, {"mean": wide}).restore()
+            wide.update(0.0)
+        self.assertEqual(wide.result(), (2**24 + 1) / 3)
 
     @parameterized.parameters(
         (lambda: collections.defaultdict(list),), (collections.Counter,), (Table,)

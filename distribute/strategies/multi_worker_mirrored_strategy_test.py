@@ -179,6 +179,8 @@ class MultiWorkerMirroredStrategyTest(contract.Contract):
             with self.assertRaisesRegex(RuntimeError, r"(?s)float32.. 0.5\n.*float32.. 1.5\n"):
                 step(0.5), step(0.5 + self.worker)
                 manager.save(1)
+            with self.assertRaisesRegex(RuntimeError, "computed different things earlier"):
+                manager.save(1)
             self.assertEmpty(manager.steps())
 
     def test_one_program_on_different_variables(self):

@@ -123,6 +123,16 @@ class Job:
         if self._ledger is not None:
             self._ledger.calls.append((self._progress.steps, call))
 
+    @property
+    def has_diverged(self) -> bool:
+        """Whether the workers' variables may differ. Clear it once they are all replaced."""
+        return self._ledger is not None and self._ledger.has_diverged
+
+    @has_diverged.setter
+    def has_diverged(self, value: bool) -> None:
+        if self._ledger is not None:
+            self._ledger.has_diverged = value
+
     def compare_at_exit(self) -> None:
         """A worker that leaves too early meets nobody here, and the watchdog says so."""
         if self._ledger is not None:

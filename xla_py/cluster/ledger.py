@@ -37,6 +37,7 @@ class Call(Protocol):
 class Ledger:
     def __init__(self, store: Store, worker_id: int) -> None:
         self.calls: list[tuple[int, Call]] = []  # With the step of each.
+        self.has_diverged = False
         self._store = store
         self._worker_id = worker_id
 
@@ -52,6 +53,7 @@ class Ledger:
         parts = self._store.all_gather(key, digest + payload)
         for worker, part in enumerate(parts):
             if part[:_DIGEST_BYTES] != parts[0][:_DIGEST_BYTES]:
+                self.has_diverged = True
                 raise DisagreementError(self._explain(key, worker, calls, keys))
         return [part[_DIGEST_BYTES:] for part in parts]
 
