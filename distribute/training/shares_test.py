@@ -44,6 +44,10 @@ def by_row(p, x):
     return jax.lax.scan(lambda s, row: (s + errors(p, row).sum() / row.max(), None), 0.0, x)[0]
 
 
+def in_turn(p, x):
+    return jax.lax.fori_loop(0, len(x), lambda i, x: x.at[i].set(errors(p, x[i])), x)
+
+
 def embedded(p, x):
     return p["w"][(x > 0).astype(int)] ** 2 * p["b"]
 
@@ -98,6 +102,7 @@ RIGHT = {
     "gathered, once": of(lambda at, p, x: at.once(contrastive(at, p, x))),
     "moments": of(lambda at, p, x: normalized(at, p, x).sum() / at.rows),
     "scan over rows": of(lambda at, p, x: by_row(p, x) / at.rows),
+    "row by row": of(lambda at, p, x: normalized(at, p, in_turn(p, x)).sum() / at.rows),
     "embedding": of(lambda at, p, x: embedded(p, x).sum() / at.rows),
     "convolution": of(lambda at, p, x: convolved(p, x).sum() / at.rows),
     "by row": lambda at, p, x: each(lambda g: g.sum(0) / at.rows, per_row(p, x)),

@@ -176,7 +176,8 @@ class _Reader:
             case "conv_general_dilated":
                 rows = grows(1) if grows(0) and not grows(None) else 0
             case "scatter-add":
-                args, rows = [*args[:2], degrees.summed(args[2], grows(2) - grows(0))], 0
+                spread = grows(2) and grows(2) - grows(0)  # A single row may be one of a loop's.
+                args, rows = [*args[:2], degrees.summed(args[2], spread)], 0
             case _:
                 rows = 0
         return degrees.summed(self._plain(eqn, twin, args), rows)
