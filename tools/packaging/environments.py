@@ -68,7 +68,8 @@ def build_distributions(output: pathlib.Path) -> list[pathlib.Path]:
         create(tools, ["release"])
         # auditwheel looks for patchelf on PATH.
         with_tools = ("sh", "-c", 'PATH="$0:$PATH" exec "$@"', tools / "bin")
-        repair = (*with_tools, "auditwheel", "repair", "--wheel-dir", done, *raw.glob("*.whl"))
+        wheels = map(str, raw.glob("*.whl"))
+        repair = (*map(str, with_tools), "auditwheel", "repair", f"--wheel-dir={done}", *wheels)
         try:
             site.run(*repair, "--only-plat", f"--plat={POLICY}_{platform.machine()}")
         except site.SetupError:
