@@ -140,8 +140,8 @@ class _Builder:
                 return self.open(params["jaxprs"].solve, used)
             case "call_hi_primitive":
                 expand = functools.partial(eqn.primitive.to_lojax, **params)
-                body = jax.make_jaxpr(expand)(*(jaxprs.shape_of(x.aval) for x in eqn.invars))
-                nodes = dataclasses.replace(self, source=source).open(body, args)
+                steps = jax.make_jaxpr(expand)(*(jaxprs.shape_of(x.aval) for x in eqn.invars))
+                nodes = dataclasses.replace(self, source=source).open(steps, args)
                 own = type(params["_prim"]).__module__.startswith("jax._src.numpy")
                 return nodes if own else self._with_derivative(eqn, args, nodes, source)
             case "dot_general" | "transpose":
