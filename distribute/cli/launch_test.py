@@ -75,6 +75,33 @@ class LaunchTest(parameterized.TestCase):
         for words, text in [(["-m", "platform"], "Linux"), (["echo", "-n", "a  b"], "a  b")]:
             self.assertIn(text, subprocess.check_output([*LAUNCH, "-n", "1", *words], text=True))
 
+    def test_a_program_in_the_current_folder(self):
+        program = pathlib.Path(self.create_tempfile("train", "#!/bin/sh\necho ran").full_path)
+        program.chmod(0o755)
+        output = subprocess.check_output([*LAUNCH, "-n", "1", "train"], cwd=program.parent)
+        self.assertEqual(output, b"ran\n")
+
+    def test_a_log_on_a_full_disk_does_not_end_the_job(self):
+        logs = pathlib.Path(self.create_tempdir().full_path)
+        (logs / "worker-0.log").symlink_to("/dev/full")
+        lines, errors = self.finish(self.start(f"-n 1 --log-dir {logs}", "say(1); say(2)"))
+        self.assertEqual(lines, ["1", "2"])
+        self.assertIn("any more: No space left on device", errors)
+
+    def test_suspending_the_launcher_suspends_the_workers(self):
+        done = pathlib.Path(self.create_tempdir().full_path, "done")
+        program = "say(os.getpid())\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)"
+        process = self.start("-n 2", program, str(done))
+        family = [psutil.Process(pid) for pid in (process.pid, *self.hear(process))]
+        process.send_signal(signal.SIGTSTP)
+        deadline = time.monotonic() + 60
+        while any(member.status() != psutil.STATUS_STOPPED for member in family):
+            self.assertLess(time.monotonic(), deadline)
+            time.sleep(0.01)
+        done.touch()
+        process.send_signal(signal.SIGCONT)
+        self.finish(process)
+
     def test_each_worker_has_its_own_cores_and_gpus(self):
         program = "say([me, os.environ['CUDA_VISIBLE_DEVICES'], list(os.sched_getaffinity(0))])"
         env = {"JAX_PLATFORMS": "", "CUDA_VISIBLE_DEVICES": "4,5,6,7"}

@@ -40,6 +40,7 @@ class MainTest(parameterized.TestCase):
         ("launch -n 2 --grace-seconds nan true", "grace period"),
         ("launch -n 2 --port 70000 true", "port must be"),
         ("launch -n 2 --hosts n[0-999999999] true", "over 1,000,000 hosts"),
+        ("launch -n 2 --hosts ::1,::1 --host-index 0 true", "listed twice"),
         ("launch -n 2 --hosts a:4,b:4 true", "names alone"),
         ("launch -n 2 --hosts a,a --host-index 0 true", "listed twice"),
         ("launch -n 2 --hosts a,b --host-index 2 true", "host index must be from 0 to 1"),
