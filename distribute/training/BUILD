@@ -13,6 +13,7 @@ py_library(
         "//distribute/dtensor:layout",
         "//third_party/py/jax",
         "//third_party/py/numpy",
+        "//xla_py/collectives:ops",
         "//xla_py/tracing:frames",
     ],
 )

@@ -12,6 +12,7 @@ from distribute.enums import VariableAggregation
 from distribute.training import losses
 from distribute.training.weights import Weights
 from distribute.variable import Variable
+from xla_py.collectives import ops
 from xla_py.tracing import frames
 
 Arrays = list[jax.Array]
@@ -49,7 +50,9 @@ class Window:
         }
 
     def add(self, gradients: Arrays, count: Any) -> None:
-        if count is None and (count := frames.inside_replica().rows) is None:
+        if count is None and (rows := frames.inside_replica().rows) is not None:
+            count = ops.divisor(rows, ops.WEIGHT)
+        if count is None:
             raise ValueError(
                 "The arguments of this step show no single number of rows, so the weight of its "
                 "gradients in the window is unclear. Pass count= to apply_gradients."

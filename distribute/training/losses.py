@@ -44,10 +44,11 @@ def compute_average_loss(
     if sample_weight is not None:
         weights = weighting.aligned(sample_weight, losses, "sample_weight")
         losses = weighting.weighted(losses, weights)
-    if type(divisor) is int and divisor:
-        return losses.sum() / ops.divisor(divisor, ops.TOTAL)
-    safe = ops.divisor(jnp.where(divisor > 0, divisor, 1), ops.TOTAL)
-    return jnp.where(divisor > 0, losses.sum() / safe, 0)
+    is_positive = type(divisor) is int and divisor > 0
+    safe = divisor if is_positive else jnp.where(divisor > 0, divisor, 1)
+    if global_batch_size is None:  # That one may be any number, such as this replica's rows.
+        safe = ops.divisor(safe, ops.TOTAL if count is None else ops.COUNT)
+    return losses.sum() / safe if is_positive else jnp.where(divisor > 0, losses.sum() / safe, 0)
 
 
 def scale_regularization_loss(regularization_loss: Any) -> jax.Array:

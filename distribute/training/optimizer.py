@@ -157,7 +157,7 @@ class Optimizer:
         try:
             grads = self._learners.as_tree(gradients)
             _, later = jax.eval_shape(self._transform.update, grads, state, params)
-        except TypeError:  # It needs extra arguments. `_fitted` refuses what would be cut.
+        except Exception:  # It needs extra arguments. `_fitted` refuses what would be cut.
             return state
         return jax.tree.map(lambda kind, first: _like(first, kind), later, state)
 

@@ -92,6 +92,11 @@ class OptimizerTest(testing.TestCase):
             self.optimizer.flush()
             self.assertAllClose((self.w.numpy(), self.optimizer.iterations.numpy()), (-3.75, 2))
 
+    def test_a_loss_with_a_count_is_not_accumulated_by_its_rows(self):
+        self.start(1, optax.sgd(1.0), accumulate=2)
+        with self.assertRaisesRegex(ValueError, "optimizer_test.py.*Pass the same count="):
+            self.train(lambda w, x: losses.compute_average_loss(w * x, count=x.sum()), [[1.0]])
+
     def test_a_window_with_no_tokens_does_not_divide_by_zero(self):
         self.start(2, optax.sgd(1.0), accumulate=2)
         self.train(
@@ -208,6 +213,10 @@ class OptimizerTest(testing.TestCase):
         self.start(2, transform, np.zeros(2))
         self.train(lambda w, x: w.sum() * x.sum(), [[1.0, 2.0]] * 2)
         self.assertAllClose(self.optimizer.state.numpy(), [1.125] * 2)
+
+    def test_a_transform_may_insist_on_its_extra_arguments(self):
+        self.start(2, optax.contrib.sophia(0.1))
+        self.assertEqual(self.optimizer.iterations.numpy(), 0)
 
     def test_state_is_never_cut_to_an_integer(self):
         self.start(

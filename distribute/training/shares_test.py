@@ -90,6 +90,9 @@ RIGHT = {
     "average": of(lambda at, p, x: at.average(errors(p, x)) + at.once(penalty(p))),
     "masked": of(lambda at, p, x: at.average(masked(p, x)[0], count=masked(p, x)[1])),
     "sum": of(lambda at, p, x: errors(p, x).sum()),
+    "batch size": of(lambda at, p, x: at.average(errors(p, x), None, at.rows)),
+    "Python loop": of(lambda at, p, x: at.average(jnp.stack([errors(p, r).mean() for r in x]))),
+    "bounded": of(lambda at, p, x: at.average(jnp.clip(errors(p, x), 0.1, 5))),
     "half a sum": of(lambda at, p, x: errors(p, x).sum(1).sum() / 2),
     "global rows": of(lambda at, p, x: errors(p, x).sum() / at.rows),
     "global rows, mean of columns": of(lambda at, p, x: errors(p, x).mean(1).sum() / at.rows),
@@ -134,7 +137,11 @@ WRONG = {
         LOCAL,
         of(lambda at, p, x: (jnp.eye(len(x)) * (errors(p, x) @ x.T)).sum(1).mean()),
     ),
+    "clipped by value": (LOCAL, after(lambda at, p, g: each(lambda g: jnp.clip(g, -1, 1), g))),
+    "sign": (LOCAL, after(lambda at, p, g: each(jnp.sign, g))),
+    "batch size": (LOCAL, of(lambda at, p, x: at.average(errors(p, x), None, len(x)))),
     "reduced loss": (REDUCED, of(lambda at, p, x: at.total(at.average(errors(p, x))))),
+    "reduced sum": (REDUCED, of(lambda at, p, x: at.total(errors(p, x).sum(1).sum() / 4))),
     "pmean of means": ("", of(lambda at, p, x: at.mean(errors(p, x).mean()))),
     "gathered": (REDUCED, of(contrastive)),
     "penalty": (WHOLE, of(lambda at, p, x: at.average(errors(p, x)) + penalty(p))),
@@ -220,6 +227,16 @@ class SharesTest(testing.TestCase):
         self.start(2)
         self.assert_refused(WHOLE, WRONG["mean"][1], 6, plain=True)
         self.assert_right(RIGHT["average"], 6, plain=True)
+        self.start(2)
+        self.assert_right(
+            of(lambda at, p, x: at.average(errors(p, x)[:, 0], None, 6 * at.replicas)),
+            6,
+            plain=True,
+        )
+
+    def test_a_mean_may_be_a_python_loop(self):
+        self.start(2)
+        self.assert_refused(LOCAL, of(lambda at, p, x: sum(r @ p["b"] for r in x) / len(x)), 6)
 
     def test_a_step_may_fit_one_number_of_rows_only(self):
         self.start(2)

@@ -14,6 +14,17 @@ py_library(
 )
 
 py_library(
+    name = "constant_sums",
+    srcs = ["constant_sums.py"],
+    deps = [
+        ":ops",
+        "//third_party/py/jax",
+        "//third_party/py/numpy",
+        "//xla_py/tracing:frames",
+    ],
+)
+
+py_library(
     name = "group",
     srcs = ["group.py"],
     deps = [

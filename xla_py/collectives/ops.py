@@ -22,8 +22,9 @@ from xla_py.tracing import frames, placement
 collective_p = core.Primitive("xla_py_collective")
 MARKERS = ("agree", "own", "share")
 ROWS = "a count of rows"
-# The names of divisors that make a share of a loss: a total over all replicas, and their number.
-TOTAL, REPLICAS = "xla_py_total", "xla_py_replicas"
+# The names of divisors: the rows of all replicas, a count of something else, the replicas' number,
+# and the rows as the weight of a gradient that is accumulated.
+TOTAL, COUNT, REPLICAS, WEIGHT = "all rows", "a global count", "all replicas", "weight by rows"
 
 
 def all_reduce(tree: Any, op: str = "sum", *, everyone: bool = False) -> Any:
@@ -93,7 +94,7 @@ def require_share(gradient: jax.Array, name: str) -> None:
 
 
 def divisor(x: Any, name: str) -> jax.Array:
-    """Returns `x`, which `require_share` then knows as a TOTAL, or as the number of REPLICAS."""
+    """Returns `x`, which the check of `require_share` then knows by one of the names above."""
     return ad_checkpoint.checkpoint_name(x, name)
 
 

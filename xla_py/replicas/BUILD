@@ -172,6 +172,7 @@ py_library(
     deps = [
         ":pieces",
         "//third_party/py/jax",
+        "//xla_py/collectives:constant_sums",
         "//xla_py/collectives:group",
         "//xla_py/tracing:frames",
         "//xla_py/tracing:jaxprs",

@@ -87,6 +87,12 @@ class LockstepTest(case.TestCase):
 
         self.assertAllEqual(self.run_on(fn, np.float32([1, 2, 9]), (2, 0, 1)), [[6, 1, 1, 9]] * 2)
 
+    def test_jaxs_sum_of_a_constant_takes_each_replicas_own(self):
+        def fn(x):
+            return jnp.full((1, lax.psum(1, "r")), lax.psum(len(x), "r"))
+
+        self.assertAllEqual(self.run_on(fn, np.ones(3, np.float32), (2, 0, 1)), [[3, 3]] * 2)
+
     def test_a_side_effect_sees_only_real_rows(self):
         seen = []
 

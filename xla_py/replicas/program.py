@@ -90,6 +90,7 @@ class Replicated:
             self._normalized(trace, view, cells)
             for trace, view in zip(variants.traces, variants.replicas, strict=True)
         ]
+        shares.check_weights(pure[0])
         if group.size > 1:  # Before the rewrites, which drop the claims that no result depends on.
             self._check(pure, variants, cells)
         self._programs = list(map(self._rewritten, pure, variants.replicas))
@@ -172,7 +173,7 @@ class Replicated:
             inputs += [degrees.given(False, unknown=True) for _ in constants(variants.traces[0])]
             inputs += [degrees.given(bool(p), unknown=not (p and p.is_batch)) for p in self._pieces]
             rows = [variants.replicas[i].rows or 1 for i in variants.chosen if i is not None]
-            return shares.Step(program, inputs, rows)
+            return shares.Step(program, inputs, rows, not any(self._pieces))
 
         def resized(lengths: Sequence[int]) -> shares.Step | None:
             if variants.resized is None:

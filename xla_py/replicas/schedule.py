@@ -81,6 +81,7 @@ def _check_same(cuts: Sequence[jaxprs.Eqn | None]) -> None:
         first, second, *_ = seen
         raise ValueError(
             "The replicas have different numbers of rows, and so reach different collectives: "
-            f"{first} on one, {second} on another. Sum over the rows before all_reduce, or use "
-            "all_gather, and make the same calls whatever the number of rows."
+            f"{first} on one, {second} on another, at {jaxprs.place(next(filter(None, cuts)))}. "
+            "Sum over the rows before all_reduce or a write, or use all_gather, and make the same "
+            "calls whatever the number of rows."
         )

@@ -37,16 +37,23 @@ _MOST_TURNS = 6
 _DIVISORS = {
     # Rows that are the same on all replicas make a share too, once divided by the total.
     ops.TOTAL: Value({Term(level=OWN, vouched=True): None}),
+    ops.COUNT: Value({Term(level=OWN, vouched=True): None}),
     ops.REPLICAS: Value({Term(-1, vouched=True): None}),
 }
 
 
 class Step(NamedTuple):
-    """The first active replica's program, and the rows of each active replica."""
+    """
+    Attributes:
+      program: that of the first active replica.
+      rows: of each active replica.
+      same_rows: no argument is per replica.
+    """
 
     program: jaxprs.Jaxpr
     inputs: Sequence[Term]
     rows: Sequence[int]
+    same_rows: bool
 
 
 def check(step: Step, resized: Callable[[Sequence[int]], Step | None], axis: str) -> None:
@@ -66,6 +73,16 @@ def check(step: Step, resized: Callable[[Sequence[int]], Step | None], axis: str
             raise ValueError(claim.fault)
 
 
+def check_weights(program: jaxprs.Jaxpr) -> None:
+    """Refuses to accumulate by rows the gradients of a loss that is a mean over something else."""
+    named = {e.params["name"]: e for e in jaxprs.walk(program.eqns) if e.primitive.name == "name"}
+    if ops.COUNT in named and ops.WEIGHT in named:
+        raise ValueError(
+            f"The loss at {jaxprs.place(named[ops.COUNT])} has a count, but its gradients would be "
+            "accumulated by their rows. Pass the same count= to apply_gradients."
+        )
+
+
 class _Claim(NamedTuple):
     fault: str | None
     certain: bool
@@ -78,6 +95,7 @@ class _Stop(Exception):
 class _Reader:
     def __init__(self, step: Step, even: bool, axis: str) -> None:
         self._step, self._even, self._axis, self._replicas = step, even, axis, len(step.rows)
+        self._rows = step.rows[0]
         self._claims: dict[int, _Claim] = {}
         self._summed_sizes: set[float] = set()  # Of the arrays that a replica adds up whole.
         self._local_sizes: set[float] = set()  # The same, but for those that the twin explains.
@@ -143,7 +161,7 @@ class _Reader:
                 degrees.joined(each, args[:1], guarded=True) for each in zip(*branches, strict=True)
             ]
         if (body := jaxprs.called(eqn)) is not None:
-            return self._read(body, twin and jaxprs.called(twin), args)
+            return [_placed(x, eqn) for x in self._read(body, twin and jaxprs.called(twin), args)]
         if name == "axis_index" or "callback" in name:
             return [Value({Term(level=OWN): None})] * len(eqn.outvars)
         if not eqn.outvars:
@@ -200,12 +218,17 @@ class _Reader:
             return args[0]
         if name == "eq" and self._grows(eqn, twin, None) == 2 and not any(a.level for a in args):
             return Value({Term(-1): None})  # A diagonal, which picks one row among all.
-        if name in _SCALE_FREE or getattr(result, "dtype", bool) == np.bool_ or not args:
+        if name in _SCALE_FREE:
+            return _bounded(eqn, args)
+        if getattr(result, "dtype", bool) == np.bool_ or not args:
             return Value({Term(level=max((arg.level for arg in args), default=CONSTANT)): None})
         if name in _JOINS:
             parts = args[_JOINS[name]]
             others = [arg for arg in args if not any(arg is part for part in parts)]
-            return degrees.joined(parts, others, guarded=name in _GUARDED)
+            whole = degrees.joined(parts, others, guarded=name in _GUARDED)
+            if name in ("max", "min", "clamp") and any(arg.number for arg in args):
+                return Value(whole.terms | _bounded(eqn, [whole]).terms)
+            return whole
         if name == "integer_pow" or name in _POWERS:
             return degrees.power(args[0], _POWERS.get(name) or eqn.params["y"], eqn)
         if name in ("mul", "div"):
@@ -240,16 +263,20 @@ class _Reader:
             if jaxprs.place(eqn) in self._means and number not in self._local_sizes:
                 return inverse
         if any(term.degree for term in divisor.terms):
-            # `len(rows) * R` counts all rows, unless it is also the length of a local mean.
-            part, sizes = number / self._replicas, self._summed_sizes
-            if number not in sizes and (part in sizes or part == self._step.rows[0]):
+            if self._is_of_all_replicas(number):
                 return inverse.changed(lambda term: term._replace(slack=1))
             return inverse
-        if is_scalar and number in self._local_sizes:
+        is_local = number in self._local_sizes or (twin is None and number == self._rows > 1)
+        if is_scalar and is_local and not any(term.vouched for term in top.terms):
             return Value({Term(-1, slack=number == self._replicas and twin is not None): eqn})
-        if is_scalar and top.level == CONSTANT and number / self._replicas in self._summed_sizes:
+        if is_scalar and self._step.same_rows and self._is_of_all_replicas(number):
             return Value({Term(slack=1): None})
         return self._slackened(eqn, twin, Value(inverse.terms, number), self._replicas)
+
+    def _is_of_all_replicas(self, number: float) -> bool:
+        """`len(rows) * R` counts all rows, unless it is also the length of a local mean."""
+        part, sizes = number / self._replicas, self._summed_sizes
+        return number not in sizes and (part in sizes or part == self._rows)
 
     def _slackened(self, eqn: jaxprs.Eqn, twin: jaxprs.Eqn, value: Value, sign: float) -> Value:
         if value.number is None or not math.isclose(value.number, sign, rel_tol=1e-6):
@@ -329,8 +356,9 @@ _REDUCED = (
     "replica's share, as compute_average_loss returns it, and reduce the loss only to report it."
 )
 _LOCAL = (
-    "It is divided by a count or a norm of this replica's own{}. In place of losses.mean(), use "
-    "compute_average_loss(losses), with count= for a masked mean. Clip in the Optax transform."
+    "It is divided by a count or a norm of this replica's own{}, or clipped there. In place of "
+    "losses.mean(), use compute_average_loss(losses), with count= for a masked mean. Clip in the "
+    "Optax transform. For f(loss), use scale_regularization_loss(f(the all_reduce of loss))."
 )
 _WHOLE = (
     "Every replica holds all of one of its terms. Pass a penalty through "
@@ -344,6 +372,21 @@ def _fault(claim: jaxprs.Eqn, blame: jaxprs.Eqn | None, cause: str) -> str:
         f"The gradient of {claim.params['label']!r} at {jaxprs.place(claim)} would count once for "
         f"each replica. {cause.format(f', at {jaxprs.place(blame)}' if blame else '')}"
     )
+
+
+def _placed(x: Value, call: jaxprs.Eqn) -> Value:
+    """Blames a call of one of JAX's own functions, whose equations do not know who made it."""
+    lost = [
+        t for t, blame in x.terms.items() if blame and jaxprs.place(blame) == jaxprs.UNKNOWN_LINE
+    ]
+    return Value(x.terms | dict.fromkeys(lost, call)) if lost else x
+
+
+def _bounded(eqn: jaxprs.Eqn, args: list[Value]) -> Value:
+    """A function that does not grow with its operands. Of a sum over the rows it is no such sum."""
+    counted = any(term.counted for arg in args for term in arg.terms)
+    term = Term(level=max(arg.level for arg in args), counted=counted)
+    return Value({term: eqn if counted else None})
 
 
 def _outline(eqn: jaxprs.Eqn) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from xla_py.collectives import constant_sums
 from xla_py.collectives.group import Group
 from xla_py.replicas import pieces as pieces_lib
 from xla_py.replicas.pieces import Pieces
@@ -71,6 +72,8 @@ def trace(
         return lengths.pop() if len(lengths) == 1 else None
 
     counts = [rows(replica) or 0 for replica in active]
+    if len(order) > 1:
+        constant_sums.install()
     # A trace stops at the first survey that has no answer yet. Once all have stopped there, the
     # answer is known and they start again.
     answers: list[tuple[Any, ...]] = []

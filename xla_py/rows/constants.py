@@ -34,6 +34,8 @@ def number(node: Node, depth: int = 8) -> float | None:
     """The one real number that fills it."""
     if math.prod(node.shape) == 1 and (known := elements(node)) is not None:
         return None if np.iscomplexobj(known) else float(known.item())
+    if node.op == "reduce_prod" and (known := elements(node.operands[0])) is not None:
+        return float(known.prod()) if not node.shape else None  # As Keras counts elements.
     if not depth or (node.op not in _COPIES and node.op not in _ARITHMETIC):
         return None
     values = []

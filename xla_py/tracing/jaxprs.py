@@ -21,6 +21,7 @@ T = TypeVar("T")
 _CALLS = frozenset({
     "jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call",
 })  # fmt: skip
+UNKNOWN_LINE = "an unknown line"
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OURS = tuple(os.path.join(_ROOT, package, "") for package in ("xla_py", "distribute"))
 
@@ -100,7 +101,7 @@ def place(eqn: Eqn) -> str:
 def line_of(traceback: Any) -> str:
     frames = list(source_info_util.user_frames(traceback))
     frames.sort(key=lambda frame: _is_library(frame.file_name))
-    return f"{frames[0].file_name}:{frames[0].start_line}" if frames else "an unknown line"
+    return f"{frames[0].file_name}:{frames[0].start_line}" if frames else UNKNOWN_LINE
 
 
 def _is_library(path: str) -> bool:

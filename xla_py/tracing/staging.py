@@ -22,6 +22,10 @@ _NOTES = {
         "A variable was passed to, or returned from, a JAX transformation such as grad or jit. Use "
         "its value: distribute.read(variables) or variable.value()."
     ),
+    "vmapped value on an unbatched array reference": (
+        "A variable or a metric cannot be written under vmap with a value for each element. Return "
+        "the values, and write their sum or mean after the vmap."
+    ),
     "State effect not supported in cond": (
         "JAX cannot differentiate a loop that holds a cond in which a variable or a metric is "
         "used. Read the variable before the cond, and write it after."
@@ -58,7 +62,7 @@ def trace(fn: Callable[..., Any], types: Sequence[Any], frame: frames.Frame) -> 
     try:
         with frames.entered(frame):
             closed, shapes = jax.make_jaxpr(call, return_shape=True)(*types)
-    except (ValueError, TypeError, NotImplementedError) as error:
+    except Exception as error:
         for sign, note in _NOTES.items():
             if sign in str(error) and note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
