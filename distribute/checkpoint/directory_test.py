@@ -181,6 +181,29 @@ class OwnershipTest(Case):
         self.assertEqual(manifest.read(self.directory / "step_2.set-aside")["step"], 2)
         self.assertEqual(self.save(model(), 30, resume=True, max_to_keep=1), [1, 30])
 
+    def test_a_checkpoint_that_holds_more_is_neither_replaced_nor_deleted(self):
+        self.save(model() | {"moments": model()}, 2)
+        with self.assertRaisesRegex(ValueError, r"step_2 holds \['moments/w'\], which this state"):
+            self.save(model(), 2, resume=True)
+        self.assertEqual(self.save(model(), 3, 4, resume=True, max_to_keep=1), [2, 4])
+        whole = distribute.CheckpointManager(self.directory, model() | {"moments": model()})
+        self.assertEqual(whole.restore(2), 2)
+
+    @parameterized.product(latest=[[], [10]], reads_best=[False, True])
+    def test_a_restart_sets_aside_what_is_ahead_in_its_other_directories(self, latest, reads_best):
+        self.save(model(), 16)
+        with distribute.CheckpointManager(self.root / "latest", model()) as manager:
+            for step in latest:
+                manager.save(step)
+        state = model()
+        if reads_best:
+            distribute.CheckpointManager(self.directory, state).restore()
+        distribute.CheckpointManager(self.root / "latest", state).restore()
+        self.assertEqual(self.save(state, 12, 14, max_to_keep=1), [14])
+        self.assertEqual(manifest.read(self.directory / "step_16.set-aside")["step"], 16)
+        with self.assertRaisesRegex(ValueError, "already holds step 14"):
+            self.save(state, 13)
+
     def test_a_run_that_resumes_from_the_first_release_prunes_its_old_checkpoints(self):
         self.save(model(5), 1)
         self.save(model(), 2, 3)

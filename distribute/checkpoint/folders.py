@@ -5,7 +5,8 @@ step_N.K.saved       the same, where step_N was taken; it counts before step_N a
 step_N.X.partial     being written, or left by a job that died
 step_N.set-aside     in a run's way, but not that run's to delete; never read or deleted
 
-A name proves nothing. We delete only the files that a sound manifest of the same run lists.
+A name proves nothing. We delete only the files that a sound manifest of the same run lists, and
+only if the new checkpoint holds all that it does.
 """
 
 import contextlib
@@ -14,8 +15,9 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from distribute.checkpoint import manifest
 
@@ -58,14 +60,32 @@ def require_shared(folder: Path) -> None:
         )
 
 
-def begin(directory: Path, step: int, set_aside: Iterable[int]) -> str:
-    """Clears what dead jobs left, and returns the name of a new folder to write in."""
-    passed_over = set(set_aside)
-    newest = max(complete(directory).keys() - passed_over, default=0)
-    if step < newest:
+def begin(
+    directory: Path,
+    step: int,
+    entries: Mapping[str, Any],
+    set_aside: Iterable[int],
+    resumed: int | None = None,
+) -> str:
+    """Clears what dead jobs left, and returns the name of a new folder to write `entries` in.
+
+    Args:
+      resumed: a step, no later than `step`, that the job took up from another directory.
+    """
+    passed_over, present = set(set_aside), complete(directory)
+    newest = max(present.keys() - passed_over, default=0)
+    if step < newest and resumed is not None:
+        passed_over |= {old for old in present if old > resumed}
+    elif step < newest:
         raise ValueError(
             f"Cannot save step {step}: {directory} already holds step {newest}, which a "
             "restart would resume from. Call restore() first, or use another directory."
+        )
+    replaced = _read(present[step]) if step in present.keys() - passed_over else None
+    if replaced and (lost := manifest.lost(replaced["entries"], entries)):
+        raise ValueError(
+            f"Cannot save step {step}: {present[step]} holds {manifest.shortened(lost)}, which "
+            "this state lacks. Save in another directory, or under a later step."
         )
     for match in _matching(directory, _PARTIAL):
         abandon(directory / match[0])
@@ -90,6 +110,18 @@ def abandon(partial: Path) -> None:
 def commit(partial: Path, step: int, run: str, max_to_keep: int | None) -> None:
     """Makes `partial` the checkpoint of `step`, and only then deletes the run's old ones."""
     directory = partial.parent
+    entries = manifest.read(partial)["entries"]
+
+    def is_superseded(folder: Path, old: int) -> bool:
+        saved = _read(folder)
+        if (
+            not saved
+            or folder.is_symlink()
+            or (manifest.run_of(saved), saved["step"]) != (run, old)
+        ):
+            return False
+        return not manifest.lost(saved["entries"], entries)
+
     manifest.sync(partial)
     ranks = [_rank(match) for match in _matching(directory, _COMPLETE) if int(match[1]) == step]
     plain = directory / f"step_{step}"
@@ -100,11 +132,11 @@ def commit(partial: Path, step: int, run: str, max_to_keep: int | None) -> None:
     counting = complete(directory)
     for old, _, folder in _checkpoints(directory):
         if folder != counting[old]:
-            _delete(folder) if _is_of(run, folder, old) else _set_aside(folder, old)
+            _delete(folder) if is_superseded(folder, old) else _set_aside(folder, old)
     if ranks and _moved(ranked, plain):
         manifest.sync(directory)
     if max_to_keep is not None:
-        own = [folder for old, folder in complete(directory).items() if _is_of(run, folder, old)]
+        own = [folder for old, folder in complete(directory).items() if is_superseded(folder, old)]
         for folder in own[:-max_to_keep]:
             _delete(folder)
 
@@ -133,12 +165,11 @@ def _moved(source: Path, target: Path) -> bool:
     return True
 
 
-def _is_of(run: str, folder: Path, step: int) -> bool:
+def _read(folder: Path) -> manifest.Manifest | None:
     try:
-        saved = manifest.read(folder)
+        return manifest.read(folder)
     except (OSError, ValueError):
-        return False
-    return not folder.is_symlink() and (manifest.run_of(saved), saved["step"]) == (run, step)
+        return None
 
 
 def _set_aside(folder: Path, step: int) -> None:

@@ -15,10 +15,11 @@ class Killed(BaseException):
 
 
 def save(directory, step, text, set_aside=()):
-    partial = directory / folders.begin(directory, step, set_aside)
+    partial = directory / folders.begin(directory, step, {}, set_aside)
     for name in "ab":
         (partial / "arrays" / name).write_text(text)
-    manifest.write(partial, {"step": step, "run": "r", "files": ["arrays/a", "arrays/b"]})
+    files = ["arrays/a", "arrays/b"]
+    manifest.write(partial, {"step": step, "run": "r", "entries": {}, "files": files})
     folders.commit(partial, step, "r", max_to_keep=1)
 
 

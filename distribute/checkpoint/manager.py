@@ -31,6 +31,11 @@ _ALL_MUST_SAVE = "CheckpointManager.save({}): all workers must call save, not th
 
 # The run that each directory has for a model, so that a new manager of that model continues it.
 _runs: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
+# By job and directory, the step that was restored and the directories that have gone on from it.
+# A start from nothing is step -1, and is kept by variable, since it says nothing of other models.
+_resumes: weakref.WeakKeyDictionary[Any, dict[Any, tuple[int, set[Any]]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class CheckpointManager:
@@ -130,6 +135,9 @@ class CheckpointManager:
         job.exchange(f"CheckpointManager.restore({step}): all workers must call restore")
         items = self._note_start()
         loaded = restoring.newest(job, self.directory, self.state, step)
+        for owner in [job] if loaded else _cells(items):
+            resume = loaded.step if loaded else -1, {self.directory}
+            _resumes.setdefault(owner, {})[self.directory] = resume
         if loaded is None:
             return None
         match = loaded.match
@@ -187,8 +195,7 @@ class CheckpointManager:
 
     def _set_run(self, items: dict[str, contents.Item], run: str | None) -> str:
         """Takes the name `run`, or the one that this process has for the model, or a new one."""
-        variables = (item.node.cell for item in items.values() if item.kind == VARIABLE)
-        model = next(variables, None)
+        model = next(iter(_cells(items)), None)
         runs = _runs.setdefault(model or CheckpointManager, {})
         key = self.directory, None if model else frozenset(self.state)
         self._run = runs[key] = run or runs.get(key) or secrets.token_hex(8)
@@ -221,6 +228,7 @@ class CheckpointManager:
         arrays = storage.Arrays()
         held: dict[str, Any] = {}
         described: list[Any] = []
+        resumes = [x for owner in (job, *_cells(items)) for x in _resumes.get(owner, {}).values()]
 
         def fingerprint() -> Any:
             held.update((then or moments.view(found)).held)
@@ -231,12 +239,16 @@ class CheckpointManager:
 
         def begin() -> str:
             self._take_claim()  # The directory may have been removed since.
-            return folders.begin(self.directory, step, self._passed_over)
+            steps = (x for x, gone_on in resumes if x <= step and self.directory not in gone_on)
+            resumed = max(steps, default=None)
+            return folders.begin(self.directory, step, described[0], self._passed_over, resumed)
 
         by_worker = entries.differing(together.run(exchange, fingerprint))
         together.run(exchange, describe)
         partial = self.directory / together.on_chief(job, "saving", begin)
         self._passed_over = []
+        for _, gone_on in resumes:
+            gone_on.add(self.directory)
         together.in_job(job, "saving", functools.partial(folders.require_shared, partial))
         fields = {"step": step, "run": self._set_run(items, self._run), "entries": described[0]}
         keep = self._max_to_keep if prune else None
@@ -245,3 +257,7 @@ class CheckpointManager:
             self._recorder.watch(self.state, items)
         if not (saving.CAN_FINISH_AT_EXIT or self._will_close):
             self._pending.join()
+
+
+def _cells(items: dict[str, contents.Item]) -> list[Any]:
+    return [item.node.cell for item in items.values() if item.kind == VARIABLE]

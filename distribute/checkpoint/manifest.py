@@ -93,6 +93,19 @@ def run_of(manifest: Manifest) -> str:
     return f"{zlib.crc32(json.dumps(types, sort_keys=True).encode()):08x}"
 
 
+def lost(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The paths of the entries `old` that have no successor among the entries `new`."""
+
+    def follows(path: str, entry: Mapping[str, Any]) -> bool:
+        if entry["kind"] != "value":
+            return path in new and new[path]["kind"] == entry["kind"]
+        # A run may take back a plain value that it added, or come to hold it in more or less parts.
+        related = (f"{x}/".startswith(f"{path}/") or path.startswith(f"{x}/") for x in new)
+        return path in new or "added" in entry or any(related)
+
+    return [path for path, entry in old.items() if not follows(path, entry)]
+
+
 def seal(folder: Path, within: Path, known: Iterable[str] = ()) -> Files:
     """Flushes the files under `within` that are not `known`, and returns their checksums."""
     paths = [within, *sorted(within.rglob("*"))] if within.exists() else []
