@@ -34,6 +34,7 @@ py_library(
         "//distribute/dtensor:dvariable",
         "//third_party/py/jax",
         "//third_party/py/numpy",
+        "//xla_py/tracing:placement",
     ],
 )
 
@@ -131,6 +132,7 @@ py_library(
     deps = [
         ":contents",
         ":entries",
+        ":values",
         "//distribute/input:datasets",
         "//third_party/py/jax",
         "//third_party/py/numpy",
@@ -346,6 +348,7 @@ cpu_test(
     data = glob(["testdata/version_*/**"]),
     deps = [
         "//distribute",
+        "//distribute/adapters:nnx_support",
         "//distribute/testing",
         "//third_party/py/absl_py",
         "//third_party/py/flax",

@@ -1,12 +1,14 @@
 """Finds what there is to save in a user's state, and puts restored values back."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
 import operator
 import random
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ import numpy as np
 from distribute import encoding, trees
 from distribute.checkpoint import manifest, values
 from distribute.dtensor.dvariable import DVariable
+from xla_py.tracing import placement
 
 VARIABLE, POSITION, VALUE = "variable", "position", "value"
 _CONTAINERS = (dict, list, collections.defaultdict, collections.OrderedDict)
@@ -54,13 +57,15 @@ class Contents:
     """
     Attributes:
       items: by path.
-      dicts: those that hold items, by path. The state's own is "".
+      dicts: those that hold items, by path, and the attributes of records. The state's own is "".
       keys: for each path that a key of such a dict leads to, the dict's path and the key.
+      constants: by path, what records hold that cannot be saved, such as a dtype.
     """
 
     items: dict[str, Item]
     dicts: dict[str, dict[Any, Any]]
     keys: dict[str, tuple[str, Any]]
+    constants: dict[str, Item] = dataclasses.field(default_factory=dict)
 
 
 def find(state: dict[str, Any], version: int = manifest.VERSION) -> Contents:
@@ -87,9 +92,26 @@ def find(state: dict[str, Any], version: int = manifest.VERSION) -> Contents:
 
 def put_back(state: dict[str, Any], version: int, new: Mapping[str, Any]) -> None:
     """Replaces the plain values at these paths. What can change in place does."""
-    walk = _Walk(lambda path, item: new.get(path, item.node), version, Contents({}, {}, {}))
+    placed: set[int] = set()
+
+    def restored(path: str, item: Item) -> Any:
+        value = new.get(path, item.node)
+        # A tied weight is met twice, and stays tied if both places saved the same.
+        if value is not item.node and id(item.node) in placed and _is_same(value, item.node):
+            return item.node
+        placed.add(id(value))
+        return value
+
+    walk = _Walk(restored, version, Contents({}, {}, {}))
     for entry, node in list(state.items()):
         state[entry] = walk.visit(node, entry, Place(entry))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    arrays: list[Any] = []
+    same = values.encode(first, arrays) == values.encode(second, [])
+    comparable = same and all(map(placement.is_local, arrays))
+    return comparable and values.checksum(first) == values.checksum(second)
 
 
 def has_state(node: Any) -> bool:
@@ -99,42 +121,87 @@ def has_state(node: Any) -> bool:
 
 def get_state(node: Any) -> Any:
     if isinstance(node, np.random.Generator):
-        return node.bit_generator.state
+        seeds = getattr(node.bit_generator.seed_seq, "state", None)  # What `spawn` draws on.
+        return {**node.bit_generator.state, "seeds": seeds}
     return node.getstate() if isinstance(node, random.Random) else node.get_state()
 
 
 def set_state(node: Any, state: Any) -> None:
     if isinstance(node, np.random.Generator):
         node.bit_generator.state = state
+        seeds = node.bit_generator.seed_seq
+        if state.get("seeds") and isinstance(seeds, np.random.SeedSequence):
+            np.random.SeedSequence.__init__(seeds, **state["seeds"])  # It has no setters.
     else:
         node.setstate(state) if isinstance(node, random.Random) else node.set_state(state)
 
 
-def _children(node: Any, static: bool) -> tuple[list[tuple[Any, Any]], Any] | None:
+def _children(node: Any, static: bool, shared: bool) -> tuple[list[tuple[Any, Any]], Any] | None:
     """Each child with its key, and a function that gives the node with others. None for a leaf.
 
     Args:
-      static: whether to include the numbers that a registered dataclass hides from JAX.
+      static: whether to include what a registered dataclass hides from JAX.
+      shared: whether the node has been met in another place, and so must stay as it is.
     """
     is_leaf = jax.tree_util.all_leaves([node])
     keyed: list[tuple[Any, Any]]
+
+    def setter(function: Any, keyed: list[tuple[Any, Any]]) -> Any:
+        keys = [key for key, _ in keyed]
+        return keyed, lambda new: function(copy.copy(node) if shared else node, keys, new)
+
     # JAX cannot sort keys of mixed types, and knows no subclass that is not registered.
     if isinstance(node, dict | list) and (is_leaf or type(node) in _CONTAINERS):
         keyed = list(node.items() if isinstance(node, dict) else enumerate(node))
-        return keyed, functools.partial(_with_items, node, [key for key, _ in keyed])
+        return setter(_with_items, keyed)
     structure: Any
     tree = None if is_leaf else node
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     keyed = [(trees.path_name(path), child) for path, child in pairs]
     if isinstance(node, dict) and dict(keyed).keys() == node.keys():  # So that it changes in place.
-        return keyed, functools.partial(_with_items, node, [key for key, _ in keyed])
-    if dataclasses.is_dataclass(type(node)) and not (is_leaf and callable(node)):
-        fields = {x.name: getattr(node, x.name, None) for x in dataclasses.fields(node)}
+        return setter(_with_items, keyed)
+    if values.is_record(node) if is_leaf else dataclasses.is_dataclass(type(node)):
+        fields = values.fields_of(node)
         if fields.keys() >= dict(keyed).keys():
-            numbers = {k: v for k, v in fields.items() if static and isinstance(v, int | float)}
-            shown = fields if is_leaf else dict(keyed) | numbers
-            return list(shown.items()), functools.partial(_with_fields, node, list(shown))
-    return None if is_leaf else (keyed, structure.unflatten)
+            declared = node.__dataclass_fields__
+            hidden = {
+                name: x
+                for name, x in fields.items()
+                if static and (name not in declared or has_state(x) or values.can_encode(x))
+            }
+            return setter(_with_fields, list((fields if is_leaf else dict(keyed) | hidden).items()))
+    if shared or _is_immutable(node):
+        return None if is_leaf else (keyed, structure.unflatten)
+    return None if is_leaf else (keyed, lambda new: _become(node, structure.unflatten(new)))
+
+
+def _is_immutable(node: Any) -> bool:
+    if isinstance(node, Mapping):
+        return not isinstance(node, MutableMapping)
+    return isinstance(node, tuple | functools.partial) or _is_constant(node)
+
+
+def _is_constant(node: Any) -> bool:
+    """What is hashed by its value, as a dtype is, cannot change."""
+    return type(node).__hash__ not in (None, object.__hash__)
+
+
+def _become(node: Any, twin: Any) -> Any:
+    """Gives `node` the contents of `twin`, since the user may hold it, as with a Flax NNX model."""
+    if type(twin) is not type(node):
+        return twin
+    if isinstance(node, dict):
+        node.update(twin)
+    elif isinstance(node, MutableSequence):
+        _with_items(node, list(range(len(twin))), list(twin))
+    for kind in type(node).__mro__:
+        for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # It is not set.
+                    slot.__set__(node, slot.__get__(twin))
+    if type(node).__dictoffset__:
+        vars(node).update(vars(twin))
+    return node
 
 
 def _with_items(node: Any, keys: list[Any], children: list[Any]) -> Any:
@@ -157,6 +224,7 @@ class _Walk:
     on_item: Callable[[str, Item], Any]
     version: int
     found: Contents
+    seen: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def visit(self, node: Any, path: str, place: Place) -> Any:
         """Returns `node`, with what `on_item` returns in place of each item."""
@@ -165,24 +233,29 @@ class _Walk:
         is_leaf = jax.tree_util.all_leaves([node])
         if is_leaf and self._visit_owner(node, path, place):
             return node
+        is_record = self.version > 1 and values.is_record(node)
         if not isinstance(node, dict | list | tuple):
             # Version 1 took every pytree for a model.
             is_model = self.version == 1 or (
-                callable(node) and not hasattr(type(node), "_flax_dataclass")
+                callable(node) and not (hasattr(type(node), "_flax_dataclass") or is_record)
             )
             in_module = place.in_module or (is_model and not is_leaf)
             inner = dataclasses.replace(place, in_record=True, in_module=in_module)
         else:
             inner = place
-        parts = None if is_leaf and place.in_module else _children(node, not inner.in_module)
+        is_opaque = is_leaf and place.in_module
+        parts = None if is_opaque else _children(node, not inner.in_module, id(node) in self.seen)
         if parts is None:
             if not _is_setting(node, place):
                 raise _unsupported(path, node)
+            if not (place.in_module or callable(node)):
+                self.found.constants[path] = Item(VALUE, node, place)
             return node
+        self.seen[id(node)] = node
         keyed, rebuild = parts
         paths = [f"{path}/{key}" if key != "" else path for key, _ in keyed]
-        if isinstance(node, dict):
-            self.found.dicts[path] = node
+        if isinstance(node, dict) or (is_record and hasattr(node, "__dict__")):
+            self.found.dicts[path] = node if isinstance(node, dict) else vars(node)
             self.found.keys.update(zip(paths, ((path, key) for key, _ in keyed), strict=True))
         old = [child for _, child in keyed]
         new = [self.visit(child, at, inner) for at, child in zip(paths, old, strict=True)]
@@ -221,9 +294,7 @@ def _is_setting(node: Any, place: Place) -> bool:
     if callable(node):
         named = hasattr(node, "__name__") or isinstance(node, functools.partial)
         return named or place.in_record or place.in_module
-    # What is hashed by its value, as a dtype or a path is, cannot change.
-    constant = type(node).__hash__ not in (None, object.__hash__)
-    return place.in_module or (place.in_record and constant)
+    return place.in_module or (place.in_record and _is_constant(node))
 
 
 def _unsupported(path: str, node: Any) -> TypeError:

@@ -20,6 +20,13 @@ Entry = dict[str, Any]
 # By the path of a plain value, the names of the keys in it.
 Keys = dict[str, set[str]]
 
+NAMES = {
+    VARIABLE: "a variable",
+    POSITION: "a generator, dataset or the like",
+    VALUE: "a plain value",
+}
+_DICT = "dict"
+
 
 @dataclasses.dataclass(frozen=True)
 class Start:
@@ -27,10 +34,47 @@ class Start:
 
     Attributes:
       paths: where the state's dicts led when the manager was made.
+      form: the kind of each item, as a restart would find it. See `note_form`.
     """
 
     paths: frozenset[str]
     keys: Keys = dataclasses.field(default_factory=dict)
+    form: dict[str | None, str] = dataclasses.field(default_factory=dict)
+    constants: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def note_form(self, found: contents.Contents) -> None:
+        """Takes this for a state that the program can build before it restores."""
+        self.form.update((path, item.kind) for path, item in found.items.items())
+        self.form.update(dict.fromkeys(found.dicts, _DICT))
+        self.constants.update((path, item.node) for path, item in found.constants.items())
+
+    def require_restorable(self, found: contents.Contents) -> None:
+        """Raises ValueError if the run has changed the state in a way that a restart cannot follow.
+
+        New keys of the state itself pass, since a program may build them before it restores.
+        """
+        for path, item in (found.items | found.constants).items():
+            if item.place.entry not in self.form and item.place.entry not in self.paths:
+                continue
+            if path in found.constants:
+                if path in self.constants and self.constants[path] == item.node:
+                    continue
+                raise ValueError(
+                    f"Cannot save {path}: it has changed, and a {type(item.node).__name__} is not "
+                    "saved. Keep it as a string or a number."
+                )
+            if self.form.get(path) != item.kind and not self.can_add(path, found):
+                raise ValueError(
+                    f"Cannot save {path}, {NAMES[item.kind]}: the state did not have it when the "
+                    "manager was made or restored, so a restart would have nowhere to put it. "
+                    "Create it before then, in place of any None, or make a new manager."
+                )
+
+    def can_add(self, path: str, found: contents.Contents) -> bool:
+        """Whether a restore can put this item in a state that lacks it."""
+        parent, key = found.keys.get(path, (None, None))
+        is_plain = found.items[path].kind == VALUE and isinstance(key, str | int)
+        return is_plain and self.form.get(parent) == _DICT
 
     def note_keys(self, items: Mapping[str, Item]) -> None:
         for path, item in items.items():
@@ -38,11 +82,14 @@ class Start:
                 self.keys.setdefault(path, set()).update(values.keys_in(item.node, ""))
 
 
-def fingerprint(items: Mapping[str, Item], held: Mapping[str, Any], workers: int) -> Any:
-    """Checksums of what must be the same on all workers, and of what each may have for itself."""
+def fingerprint(
+    found: contents.Contents, held: Mapping[str, Any], start: Start, workers: int
+) -> Any:
+    """Checksums of what all workers must share and of what each may own, and the plain keys."""
+    loose: list[str] = []
     same: dict[str, int] = {}
     own: dict[str, int] = {}
-    for path, item in sorted(items.items()) if workers > 1 else ():
+    for path, item in sorted(found.items.items()) if workers > 1 else ():
         parts = [path, item.kind, type_of(item.node) if item.kind == VARIABLE else None]
         if isinstance(item.node, DistributedDataset):
             parts += [held[path][name] for name in ("epoch", "pass", "position")]
@@ -50,21 +97,32 @@ def fingerprint(items: Mapping[str, Item], held: Mapping[str, Any], workers: int
         if item.kind == POSITION or has_key:
             own[path] = values.checksum(held[path])
         key = item.place.entry
-        same[key] = zlib.crc32(json.dumps(parts).encode(), same.get(key, 0))
-    return same, own
+        # A sharded array is written by all workers, so all must have it.
+        if start.can_add(path, found) and all(map(placement.is_local, arrays_in(held[path]))):
+            loose.append(path)
+        else:
+            same[key] = zlib.crc32(json.dumps(parts).encode(), same.get(key, 0))
+    return same, own, loose
 
 
-def differing(fingerprints: list[Any]) -> set[str]:
-    """The paths that each worker saves for itself. Raises if the states differ in their form."""
-    (same, own), found = fingerprints[0], set()
-    for worker, (other_same, other_own) in enumerate(fingerprints):
-        if keys := sorted({key for key, _ in other_same.items() ^ same.items()}):
+def differing(fingerprints: list[Any]) -> tuple[set[str], set[str]]:
+    """The paths that each worker saves for itself, and those of the chief that others lack.
+
+    Raises ValueError if the states differ in their form otherwise.
+    """
+    same, own, loose = fingerprints[0]
+    found: set[str] = set()
+    chiefs: set[str] = set()
+    for worker, (other_same, other_own, other_loose) in enumerate(fingerprints):
+        chiefs |= set(loose).difference(other_loose)
+        unsaved = set(other_loose).difference(loose)
+        if keys := sorted({key for key, _ in other_same.items() ^ same.items()} | unsaved):
             raise ValueError(
                 f"The states of workers 0 and {worker} differ under the keys {keys}. All must "
                 "have the same variables, and be at the same position in their data."
             )
         found |= {path for path, _ in other_own.items() ^ own.items()}
-    return found
+    return found - chiefs, chiefs
 
 
 def describe(
@@ -72,6 +130,7 @@ def describe(
     held: Mapping[str, Any],
     start: Start,
     by_worker: set[str],
+    chiefs: set[str],
     arrays: storage.Arrays,
 ) -> tuple[dict[str, Entry], manifest.Manifest]:
     """The entry for each item, and this worker's own part. Arrays are added, a tied weight's once.
@@ -84,6 +143,11 @@ def describe(
     own_entries, own_arrays = {}, storage.Arrays(inline=True)
     for path, item in found.items.items():
         entry = entries[path] = {"kind": item.kind, "entry": item.place.entry}
+        is_new = path in chiefs or path not in start.paths
+        if is_new and start.can_add(path, found) and path not in by_worker:
+            entry["added"] = found.keys[path]
+        elif item.place.entry not in start.paths:
+            entry["late"] = True
         if item.kind == VARIABLE:
             if item.node not in names:
                 names[item.node] = arrays.add(path, held[path])
@@ -94,12 +158,8 @@ def describe(
             own_entries[path] = _encoded(path, held[path], own_arrays)
         else:
             entry |= _encoded(path, held[path], arrays)
-        if item.kind == VALUE:
-            if removed := start.keys.get(path, set()).difference(values.keys_in(held[path], "")):
-                entry["removed"] = sorted(removed)
-            is_new = path in found.keys and path not in start.paths and path not in by_worker
-            if is_new and isinstance(found.keys[path][1], str | int):
-                entry["added"] = found.keys[path]
+        if removed := start.keys.get(path, set()).difference(values.keys_in(held[path], "")):
+            entry["removed"] = sorted(removed)
     return entries, {"entries": own_entries, "arrays": own_arrays.records}
 
 
@@ -158,10 +218,11 @@ def apply(
     state: dict[str, Any],
     saved: manifest.Manifest,
     items: Mapping[str, Item],
+    added: Mapping[str, tuple[dict[Any, Any], Any]],
     loaded: Mapping[str, Any],
     start: Start,
-) -> dict[str, Any]:
-    """Puts what `load` returned in place, or raises and changes nothing. Returns plain values."""
+) -> None:
+    """Puts what `load` returned in place, or raises and changes nothing."""
     entries, moved = saved["entries"], []
     try:
         for path, item in items.items():
@@ -184,8 +245,9 @@ def apply(
             kept = start.keys.get(path, set()).difference(entries[path].get("removed", ()))
             decoder = values.Decoder(loaded[path], kept.__contains__, filled)
             plain[path] = decoder.decode(entries[path]["tree"], item.node)
+    for path, (parent, key) in added.items():
+        parent[key] = plain[path]
     contents.put_back(state, saved["version"], plain)
-    return plain
 
 
 def global_value(path: str, entry: Entry, saved: np.ndarray) -> np.ndarray:

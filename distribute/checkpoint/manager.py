@@ -64,6 +64,7 @@ class CheckpointManager:
         self._will_close = False
         self._pending: saving.Save | None = None
         self._passed_over: list[int] = []  # Steps after the one that this run resumed from.
+        self._unrestored: list[str] = []  # Keys that the restored run had added as it went.
         self._run: str | None = None
         self._claim: claims.Claim | None = None  # Only the chief has one.
         self._serial: int | None = None  # From the first call of `save` until `close`.
@@ -73,6 +74,7 @@ class CheckpointManager:
         found = self._find()
         self._from_code, self._is_new = entries.Start(frozenset(found.keys)), True
         self._from_code.note_keys(found.items)
+        self._from_code.note_form(found)
         # A reader may lack the right to write, but then there is something to read, or will be.
         with cluster.current_or_alone().busy("opening the checkpoints"):
             if not (os.path.exists(self.directory / claims.FILE) or self.steps()):
@@ -95,6 +97,12 @@ class CheckpointManager:
         step, every = arguments.whole("step", step, 0), arguments.whole("every", every, 1)
         arguments.require_on_host("CheckpointManager.save")
         job = cluster.current_or_alone()
+        if self._unrestored:
+            raise ValueError(
+                f"Cannot save: the run in {self.directory} added the keys {self._unrestored} as it "
+                "went, and they were not restored, because the state lacked them. Put them in the "
+                "state before restore(). To go on without them, save with a new manager."
+            )
         if self._serial is None:
             job.exchange(_ALL_MUST_SAVE.format(step))
             together.on_chief(job, "saving", self._take_claim)
@@ -134,6 +142,7 @@ class CheckpointManager:
         saving.join_all(self.directory)
         job.exchange(f"CheckpointManager.restore({step}): all workers must call restore")
         items = self._note_start()
+        self._from_code.note_form(self._find())
         loaded = restoring.newest(job, self.directory, self.state, step)
         for owner in [job] if loaded else _cells(items):
             resume = loaded.step if loaded else -1, {self.directory}
@@ -141,9 +150,11 @@ class CheckpointManager:
         if loaded is None:
             return None
         match = loaded.match
-        plain = entries.apply(self.state, loaded.saved, match.items, loaded.values, self._from_code)
-        for path, (parent, key) in match.added.items():
-            parent[key] = plain[path]
+        entries.apply(
+            self.state, loaded.saved, match.items, match.added, loaded.values, self._from_code
+        )
+        self._from_code.note_form(self._find())
+        self._unrestored = match.late
         self._calls.step, self._calls.saved = loaded.step, True
         self._recorder.watch(self.state, items)
         job.step, self._passed_over = loaded.step, loaded.passed_over
@@ -231,11 +242,12 @@ class CheckpointManager:
         resumes = [x for owner in (job, *_cells(items)) for x in _resumes.get(owner, {}).values()]
 
         def fingerprint() -> Any:
+            self._from_code.require_restorable(found)
             held.update((then or moments.view(found)).held)
-            return entries.fingerprint(items, held, job.num_workers)
+            return entries.fingerprint(found, held, self._from_code, job.num_workers)
 
         def describe() -> None:
-            described.extend(entries.describe(found, held, self._from_code, by_worker, arrays))
+            described.extend(entries.describe(found, held, self._from_code, *unshared, arrays))
 
         def begin() -> str:
             self._take_claim()  # The directory may have been removed since.
@@ -243,7 +255,7 @@ class CheckpointManager:
             resumed = max(steps, default=None)
             return folders.begin(self.directory, step, described[0], self._passed_over, resumed)
 
-        by_worker = entries.differing(together.run(exchange, fingerprint))
+        unshared = entries.differing(together.run(exchange, fingerprint))
         together.run(exchange, describe)
         partial = self.directory / together.on_chief(job, "saving", begin)
         self._passed_over = []

@@ -10,7 +10,7 @@ from typing import Any
 from absl import logging
 
 from distribute.checkpoint import contents, entries, manifest
-from distribute.checkpoint.contents import POSITION, VALUE, VARIABLE, Item
+from distribute.checkpoint.contents import VALUE, VARIABLE, Item
 from distribute.checkpoint.entries import Entry
 
 
@@ -21,11 +21,13 @@ class Match:
       items: what is to be loaded, by path.
       added: for those that the saved run added to a dict as it went, that dict and the key.
       is_part: whether the state has only a part of some tree, and so is another model.
+      late: the keys that the state lacks, which the saved run added and a restore cannot make.
     """
 
     items: dict[str, Item]
     added: dict[str, tuple[dict[Any, Any], Any]]
     is_part: bool
+    late: list[str]
 
 
 def match(folder: Path, saved: manifest.Manifest, state: dict[str, Any], workers: int) -> Match:
@@ -53,7 +55,9 @@ def match(folder: Path, saved: manifest.Manifest, state: dict[str, Any], workers
         )
     if saved["version"] == 1:
         _warn_of_unsaved(folder, state, stored)
-    return Match(items, added, not {entry["entry"] for entry in stored.values()} >= set(roots))
+    is_part = not {entry["entry"] for entry in stored.values()} >= set(roots)
+    late = {stored[path]["entry"] for path in absent if stored[path].get("late")}
+    return Match(items, added, is_part, sorted(late))
 
 
 def _root(key: str, items: Mapping[str, Item], stored: Mapping[str, Entry]) -> str:
@@ -129,7 +133,7 @@ def _fault(
 def _summary(entry: Entry) -> str:
     if entry["kind"] == VARIABLE:
         return f"{entry['dtype']}{entry['shape']}"
-    return "a data position" if entry["kind"] == POSITION else "a plain value"
+    return entries.NAMES[entry["kind"]]
 
 
 def _warn_of_unsaved(folder: Path, state: dict[str, Any], stored: Mapping[str, Entry]) -> None:

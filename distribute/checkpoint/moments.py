@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from distribute.checkpoint import contents, entries
+from distribute.checkpoint import contents, entries, values
 from distribute.checkpoint.contents import POSITION, VARIABLE
 from distribute.input.datasets import DistributedDataset
 from xla_py.cluster import profile
@@ -162,9 +162,8 @@ def _copied(node: Any) -> Any:
         return copy.copy(node)
     if dataclasses.is_dataclass(kind):
         twin = copy.copy(node)
-        for field in dataclasses.fields(node):
-            if hasattr(node, field.name):
-                object.__setattr__(twin, field.name, _copied(getattr(node, field.name)))
+        for name, child in values.fields_of(node).items():
+            object.__setattr__(twin, name, _copied(child))
         return twin
     if jax.tree_util.all_leaves([node]):
         _UNCHANGING.add(kind)

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import datetime
 import enum
 import pathlib
 import random
 import shutil
+import uuid
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from flax.training import train_state
 
 import distribute
 from distribute import testing
+from distribute.adapters.testdata import nnx_support
 
 TESTDATA = pathlib.Path(__file__).parent / "testdata"
 Phase = enum.Enum("Phase", "WARM MAIN")
@@ -38,6 +41,27 @@ class Progress:
     losses: list = dataclasses.field(default_factory=list)
     phase: Phase = Phase.WARM
     weights: Any = None
+
+
+@dataclasses.dataclass
+class Stopper:
+    best: float = np.inf
+    where: Any = pathlib.Path("none")
+    spent: datetime.timedelta = datetime.timedelta()
+
+    def __post_init__(self):
+        self.seen, self.chance = [], np.random.default_rng(0)
+
+    def __call__(self, loss):
+        self.best, self.where, self.last = loss, pathlib.Path("best"), self.chance.random()
+        self.spent += datetime.timedelta(1, 2, 3)
+        self.seen.append(datetime.datetime(2000, 1, 2, tzinfo=datetime.UTC))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class TreeStopper(Stopper):
+    pass
 
 
 @struct.dataclass
@@ -133,6 +157,78 @@ class StateTest(testing.TestCase):
         self.assertEqual((plain.weights.numpy(), frozen.weights.numpy()), (1, 1))
         with self.assertRaisesRegex(TypeError, "Cannot save s/best, a list_iterator"):
             self.save({"s": Frozen(iter([]), None, 0)})
+
+    @parameterized.parameters(Stopper, TreeStopper)
+    def test_a_dataclass_that_is_called_comes_back_with_all_its_attributes(self, kind):
+        saved, held = kind(), kind()
+        self.save({"stopper": saved}, lambda: saved(0.5))
+        self.restored({"stopper": held})
+        self.assertEqual(vars(held).pop("chance").random(), vars(saved).pop("chance").random())
+        self.assertEqual(vars(held), vars(saved))
+
+    def test_a_constant_that_is_not_saved_must_not_change(self):
+        stopper = Stopper(where=uuid.UUID(int=1))
+        self.save({"s": stopper})
+        with self.assertRaisesRegex(ValueError, "s/where: it has changed, and a UUID is not saved"):
+            self.save({"s": stopper}, lambda: setattr(stopper, "where", uuid.UUID(int=2)))
+
+    def test_nnx_objects_change_in_place(self):
+        nnx = nnx_support.import_nnx()
+
+        def make(seed):
+            model = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
+            model.raw = nnx.data(jnp.full(2, seed))
+            optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+            return {"model": model, "optimizer": optimizer, "tied": model, "best": model}
+
+        saved, held = make(1), make(2)
+        saved["best"] = nnx.clone(saved["model"])
+        saved["optimizer"].update(saved["model"], nnx.state(saved["best"], nnx.Param))
+        self.save(saved)
+        state = self.restored(dict(held))
+        self.assertEqual([state[key] is held[key] for key in held], [True, True, True, False])
+        state["optimizer"].update(held["model"], nnx.state(saved["best"], nnx.Param))
+        saved["optimizer"].update(saved["model"], nnx.state(saved["best"], nnx.Param))
+        self.assertAllEqual(jax.tree.leaves(state), jax.tree.leaves(saved))
+
+    @parameterized.parameters(
+        (lambda: variables(1.0), "a variable"),
+        (distribute.metrics.Mean, "a variable"),
+        (np.random.default_rng, "a generator"),
+        (Progress, "a plain value"),
+    )
+    def test_what_a_restart_has_no_place_for_is_refused_at_the_save(self, make, kind):
+        state = {"lazy": collections.defaultdict(make), "later": None}
+        manager = distribute.CheckpointManager(self.directory, state)
+        state["later"] = make()
+        with self.assertRaisesRegex(ValueError, f"save later.*, {kind}.* Create it before then"):
+            manager.save(1)
+        self.assertIsNone(manager.restore())
+        state["lazy"]["a"]
+        with self.assertRaisesRegex(ValueError, f"save lazy/a.*, {kind}"):
+            manager.save(1)
+        self.assertEmpty(manager.steps())
+        manager.close()
+
+    def test_variables_that_the_run_added_are_not_lost_by_a_job_that_saves(self):
+        state = {"w": variables(1.0)}
+        self.save(state, lambda: state.update(average=variables(2.0)))
+        state = {"w": variables(0.0)}
+        with distribute.CheckpointManager(self.directory, state) as manager:
+            manager.restore()
+            state["average"] = variables(0.0)
+            with self.assertRaisesRegex(ValueError, r"added the keys \['average'\] as it went"):
+                manager.save(2, every=100)
+            manager.restore()
+            self.assertTrue(manager.save(2))
+        self.assertEqual(state["average"].numpy(), 2)
+
+    def test_a_generator_spawns_no_child_twice(self):
+        saved = np.random.default_rng()
+        saved.spawn(2)
+        self.save({"g": saved})
+        restored = self.restored({"g": np.random.default_rng()})["g"]
+        self.assertEqual(restored.spawn(1)[0].random(), saved.spawn(1)[0].random())
 
     def test_a_train_state(self):
         def make(value, depth=2):

@@ -72,9 +72,11 @@ class Arrays:
             data = np.asarray(array, record["dtype"]).tobytes()
             record["base64"] = base64.b64encode(data).decode()
             return name
-        # Orbax takes no array that is on one of several workers alone.
+        # Orbax takes no array that is on one of several workers alone. It also shares out the
+        # writing of a replicated one, but a plain value may be the chief's alone.
         if not isinstance(array, jax.Array) or (
-            array.is_fully_addressable and jax.process_count() > 1
+            jax.process_count() > 1
+            and (array.is_fully_addressable or (index is not None and array.is_fully_replicated))
         ):
             array = np.array(array, record["dtype"], order="C")
         self._stored[name] = array

@@ -4,9 +4,11 @@ import base64
 import collections
 import contextlib
 import dataclasses
+import datetime
 import enum
 import functools
 import json
+import pathlib
 import sys
 import types
 import zlib
@@ -23,6 +25,18 @@ _BUILT_IN: dict[str, Any] = {
     for kind in (dict, collections.OrderedDict, list, tuple, set, frozenset, collections.deque)
 }
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
+# By name, a class whose values cannot change, how to make plain data of one, and the way back.
+_ATOMS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "bytes": (bytes, lambda x: base64.b64encode(x).decode(), base64.b64decode),
+    "path": (type(pathlib.Path()), str, pathlib.Path),
+    "datetime": (datetime.datetime, str, datetime.datetime.fromisoformat),
+    "timedelta": (
+        datetime.timedelta,
+        lambda x: [x.days, x.seconds, x.microseconds],
+        lambda x: datetime.timedelta(*x),
+    ),
+}
+_ATOM_NAMES = {kind: name for name, (kind, _, _) in _ATOMS.items()}
 
 
 def encode(node: Any, arrays: list[Any], listed: bool = False) -> Any:
@@ -35,8 +49,8 @@ def encode(node: Any, arrays: list[Any], listed: bool = False) -> Any:
         return ["array", len(arrays) - 1]
     if node is None or kind in (bool, int, float, str):
         return node
-    if kind is bytes:
-        return ["bytes", base64.b64encode(node).decode()]
+    if name := _ATOM_NAMES.get(kind):
+        return [name, _ATOMS[name][1](node)]
     if hasattr(kind, "set_state"):
         raise TypeError(f"Cannot save a {kind.__name__} within the state of another object.")
     notes: dict[str, Any] = {}
@@ -51,9 +65,8 @@ def encode(node: Any, arrays: list[Any], listed: bool = False) -> Any:
     elif isinstance(node, tuple) and hasattr(kind, "_fields"):
         notes["fields"] = list(kind._fields)
     # Elsewhere each field is an item of its own. The length of a list is not known before.
-    if listed and dataclasses.is_dataclass(kind) and not callable(node):
-        fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-        return ["dataclass", encode(fields, arrays, listed)[1], notes]
+    if listed and is_record(node):
+        return ["dataclass", encode(fields_of(node), arrays, listed)[1], notes]
     base = next((x.__name__ for x in kind.__mro__ if x in _BUILT_IN.values()), None)
     if base is None:
         raise TypeError(
@@ -69,6 +82,33 @@ def encode(node: Any, arrays: list[Any], listed: bool = False) -> Any:
     if notes and (attributes := _plain_attributes(node)):
         notes["attributes"] = encode(attributes, arrays)
     return [base, content, notes] if notes else [base, content]
+
+
+def can_encode(node: Any) -> bool:
+    try:
+        encode(node, [])
+    except TypeError:
+        return False
+    return True
+
+
+def is_record(node: Any) -> bool:
+    """Whether it is a dataclass, and no model. The libraries' models control their attributes."""
+    kind = type(node)
+    if not dataclasses.is_dataclass(kind):
+        return False
+    is_frozen = node.__dataclass_params__.frozen and jax.tree_util.all_leaves([node])
+    return not callable(node) or is_frozen or kind.__setattr__ is object.__setattr__
+
+
+def fields_of(node: Any) -> dict[str, Any]:
+    """A dataclass's fields, and for a record what else it was given, as in `__post_init__`."""
+    fields = {x.name: getattr(node, x.name, None) for x in dataclasses.fields(node)}
+    for name, value in getattr(node, "__dict__", {}).items() if is_record(node) else ():
+        is_cache = isinstance(getattr(type(node), name, None), functools.cached_property)
+        if not (is_cache or name.startswith("__")):
+            fields[name] = value
+    return fields
 
 
 def _plain_attributes(node: Any) -> dict[str, Any]:
@@ -120,8 +160,8 @@ class Decoder:
             return self.arrays[content]
         if name == "masked":
             return np.ma.MaskedArray(*self.decode(content))
-        if name == "bytes":
-            return base64.b64decode(content)
+        if name in _ATOMS:
+            return _ATOMS[name][2](content)
         if ":" in name:  # A named tuple of version 1.
             name, notes = "tuple", {"type": name}
         kind = _class(notes.get("type"), old)

@@ -64,6 +64,17 @@ class WorkersTest(testing.TestCase):
         self.assertEqual((state["old"].rand(), state["new"].random()), draws)
         self.assertAllEqual(jax.random.key_data(state["key"]), [0, worker])
 
+    def test_plain_keys_that_the_chief_alone_adds_reach_all(self):
+        with distribute.MultiWorkerMirroredStrategy().scope():
+            replicated = distribute.Variable(np.arange(1e5)).value()
+        if strategy().is_chief:
+            self.state |= {"best": replicated, "key": jax.random.key(7), "loss": 0.5}
+        self.manager.save(1)
+        state = {"w": self.weight, "local": None}
+        distribute.CheckpointManager(self.directory, state).restore()
+        self.assertAllEqual(state["best"], np.arange(1e5))
+        self.assertEqual((state["loss"], jax.random.key_data(state["key"])[1]), (0.5, 7))
+
     def test_a_failure_on_one_worker_is_raised_on_all(self):
         self.manager.save(1)
         self.manager.wait()
@@ -98,7 +109,7 @@ class WorkersTest(testing.TestCase):
         with self.assertRaisesRegex(OSError, "a file system that they share"):
             own.save(1)
         self.state[f"key{worker}"] = 0
-        with self.assertRaisesRegex(ValueError, r"differ under the keys \['key0', 'key1'\]"):
+        with self.assertRaisesRegex(ValueError, r"differ under the keys \['key1'\]"):
             self.manager.save(1)
         with distribute.OneDeviceStrategy(jax.local_devices()[0]).scope():
             alone = distribute.Variable(0.0)
