@@ -66,7 +66,7 @@ class DTensorDataset:
 
     def _batches(self) -> Iterator[tuple[list[np.ndarray], Any]]:
         table = host_batch.is_table(self._dataset)
-        source = iter(np.asarray(self._dataset) if table else self._dataset)
+        source = iter(np.asarray(self._dataset) if table else host_batch.on_host(self._dataset))
         if not self._batched:
             while examples := list(itertools.islice(source, self._size)):
                 yield host_batch.convert(host_batch.stack(examples))

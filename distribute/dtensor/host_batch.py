@@ -32,6 +32,15 @@ def as_rows(source: Any) -> Any:
     # Indexing a device array takes a round trip for each row.
     if is_table(source) or hasattr(source, "__dlpack__") or isinstance(source, range):
         return np.asanyarray(source)
+    return on_host(source)
+
+
+def on_host(source: Any) -> Any:
+    """Hugging Face's JAX format puts rows on the job's first device, which is another worker's."""
+    form = getattr(source, "format", None)
+    if hasattr(source, "with_format") and isinstance(form, dict) and form["type"] == "jax":
+        options = {key: value for key, value in form["format_kwargs"].items() if key != "device"}
+        return source.with_format("numpy", form["columns"], form["output_all_columns"], **options)
     return source
 
 

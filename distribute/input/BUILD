@@ -182,6 +182,7 @@ dtensor_test(
         "//distribute/training:losses",
         "//distribute/training:optimizer",
         "//third_party/py/absl_py",
+        "//third_party/py/datasets",
         "//third_party/py/jax",
         "//third_party/py/numpy",
         "//third_party/py/optax",

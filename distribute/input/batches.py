@@ -85,8 +85,8 @@ class Batches:
         return self.is_regular and not any(isinstance(c, np.memmap) for c in self.columns.values())
 
     @property
-    def may_have_own_generator(self) -> bool:
-        return self._transform is not None and not self._takes_generators
+    def has_transform(self) -> bool:
+        return self._transform is not None
 
     def rows(self, epoch: int, start: int) -> Iterator[np.ndarray]:
         """The row numbers of each batch, from place `start` in the epoch's order."""

@@ -7,7 +7,9 @@ keeps a frame, which would keep its locals.
 
 import dis
 import functools
+import gc
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -31,6 +33,15 @@ class Caller(NamedTuple):
     @property
     def is_for(self) -> bool:
         return dis.opname[self.code.co_code[_instruction(self.code, self.offset)]] == "FOR_ITER"
+
+    @property
+    def asks_once(self) -> bool:
+        """Whether it is a `for` statement that always leaves in its first round."""
+        own = _instruction(self.code, self.offset)
+        while dis.opname[self.code.co_code[own - 2]] == "EXTENDED_ARG":
+            own -= 2
+        jumps = (each for each in dis.get_instructions(self.code) if "BACKWARD" in each.opname)
+        return self.is_for and all(each.argval != own for each in jumps)
 
     @property
     def is_looping(self) -> bool:
@@ -68,8 +79,14 @@ def is_look(who: Caller, calls: Path) -> bool:
     code, made = calls[0]
     if code is not who.code or dis.opname[code.co_code[made]] != "CALL":
         return False
-    after = next(each for each in dis.get_instructions(code) if each.offset > made)
+    later = (each for each in dis.get_instructions(code) if each.offset > made)
+    after = next(each for each in later if each.opname != "LOAD_CONST")  # A default may follow.
     return _instruction(code, after.offset) == _instruction(code, who.offset)
+
+
+def is_cycled(iterator: object) -> bool:
+    """Whether `itertools.cycle` reads it. This searches the heap."""
+    return any(type(each) is itertools.cycle for each in gc.get_referrers(iterator))
 
 
 def _outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -59,7 +59,6 @@ class DistributedDataset:
     @property
     def epoch(self) -> int:
         """How many epochs are complete. Resume with `for epoch in range(dataset.epoch, total)`."""
-        self._position.was_epoch_read = True
         return self._position.epoch
 
     def __len__(self) -> int:
@@ -78,8 +77,11 @@ class DistributedDataset:
     def element_spec(self) -> Any:
         """The dtype and shape of a replica's batch, with None for its rows. It consumes nothing.
 
-        Until a batch has been taken, every worker must ask for it.
+        Of a generator, or a stream for each worker, all must ask until a batch has been taken.
         """
+        if self._spec is None and self._source.first and (first := self._source.first()):
+            leaves, tree = first
+            self._spec = tree.unflatten(ElementSpec((None, *x.shape[1:]), x.dtype) for x in leaves)
         if self._spec is None:
             self._job.exchange("dataset.element_spec")
             if self._source.one_pass:
@@ -143,6 +145,9 @@ class DistributedIterator:
         self._dataset, self._path, self._position = dataset, path, dataset._position
         self._pass: Pass | None = None
         self._restores, self._ended = self._position.restores, False
+        if self._position.unread == path:  # As `zip` leaves all but the first that ends.
+            self._position.end_restored_epoch()
+        self._position.unread = path
         if not self._position.is_end_owed:
             self._begin()
 
@@ -155,7 +160,7 @@ class DistributedIterator:
 
     def __next__(self) -> Any:
         _require_untraced("next(iterator)")
-        caller, reader = callers.caller(), self._pass
+        caller, reader, self._position.unread = callers.caller(), self._pass, None
         if not self._ended and (reader is None or self._restores != self._position.restores):
             reader = None if self._ends_restored_epoch(caller) else self._begin()
         if reader and before_batch and self._dataset._job.num_workers == jax.process_count():
@@ -173,6 +178,11 @@ class DistributedIterator:
                 if self._dataset._spec is None:
                     self._dataset._spec = _spec_of(batch)
                 return batch
+            if reader.is_partial and callers.is_cycled(self):
+                raise RuntimeError(
+                    "itertools.cycle would repeat only the rest of the resumed epoch. Use "
+                    "itertools.chain.from_iterable(itertools.repeat(dataset))."
+                )
             reader.ended = True
             self._position.end(reader)
         self._pass, self._ended = None, True
@@ -186,12 +196,14 @@ class DistributedIterator:
         return self._pass
 
     def _ends_restored_epoch(self, caller: callers.Caller) -> bool:
-        # A loop that starts from `dataset.epoch` runs a restored epoch's remainder even if that is
-        # empty, and so runs the code after it. All else expects batches, and gets the next epoch's.
-        position = self._position
+        # A run saved in a loop goes on in it even if no batch is left, and so runs the code
+        # after it. A reader that is not ready for the end gets the next epoch's batches.
+        if not self._position.is_end_owed:
+            return False
         whole = caller.expects_end or callers.is_in(caller, self._path)
-        if ends := position.is_end_owed and position.was_epoch_read and whole:
-            position.end_restored_epoch()
+        look = caller.asks_once or callers.is_look(caller, self._path)
+        if ends := whole and not look and not callers.is_cycled(self):
+            self._position.end_restored_epoch()
         return ends
 
 
@@ -219,7 +231,7 @@ def _checked(dataset: Any) -> Iterable[Any]:
             f"Expected an iterable of batches, got a {type(dataset).__name__}. To cut arrays into "
             "batches, pass distribute.Batches(arrays, global_batch_size)."
         )
-    return dataset
+    return host_batch.on_host(dataset)
 
 
 def _require_untraced(call: str) -> None:

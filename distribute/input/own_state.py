@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-_PROTOCOLS = {"get_state": "set_state", "state_dict": "load_state_dict"}
+_PROTOCOLS = {"get_state": "set_state", "state_dict": "load_state_dict", "getstate": "setstate"}
 
 
 def exists(source: Any) -> bool:
@@ -30,6 +30,9 @@ def put(source: Any, text: str) -> None:
 
 
 def _methods(source: Any) -> tuple[Any, Any] | None:
+    if isinstance(source, np.random.Generator):
+        bits = source.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
     for getter, setter in _PROTOCOLS.items():
         if hasattr(source, getter) and hasattr(source, setter):
             return getattr(source, getter), getattr(source, setter)

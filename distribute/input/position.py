@@ -18,6 +18,7 @@ class Pass:
 
     Attributes:
       number, position, marks: the place after the last batch taken.
+      is_partial: it began within an epoch.
       taken: how many batches were taken.
       path: the calls that began the loop.
       caller: who took the last batch.
@@ -29,7 +30,7 @@ class Pass:
 
     def __init__(self, job: Job, source: Source, start: Place) -> None:
         self.number, self.position, self.marks = start
-        self.taken = 0
+        self.is_partial, self.taken = bool(start.position), 0
         self.path: callers.Path = ()
         self.caller: callers.Caller | None = None
         self.holder: Callable[[], object] = lambda: None
@@ -112,7 +113,7 @@ class Position:
         self._cut = 0  # Where the last epoch stopped, if its loop left batches.
         # The restored epoch has no batch left, but its loop had yet to find that out.
         self.is_end_owed = False
-        self.was_epoch_read = False
+        self.unread: callers.Path | None = None  # Where an iterator was last made and not read.
 
     @property
     def epoch(self) -> int:
@@ -182,7 +183,7 @@ class Position:
         self.restores += 1
         self._epoch, self._next, self._current, self._unsure = state["epoch"], start, None, {}
         self._cut, self._looks = state.get("cut", 0), state.get("looks", 0)
-        self.is_end_owed, self.was_epoch_read = state["exhausted"], False
+        self.is_end_owed, self.unread = state["exhausted"], None
 
     def _confirm(self, reader: Pass) -> None:
         if reader is not self._current:
@@ -216,7 +217,8 @@ class GeneratorPosition:
     """The position in an iterator, which each loop takes up where the last one left it."""
 
     restores = 0
-    is_end_owed = was_epoch_read = False
+    is_end_owed = False
+    unread: callers.Path | None = None
 
     def __init__(self, source: Source, begin: Callable[[Place], Pass]) -> None:
         self._source, self._begin = source, begin

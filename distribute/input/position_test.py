@@ -126,7 +126,32 @@ def counted_with_looks(data, log, save):
             save()
 
 
+def ends(log):
+    return sum(isinstance(entry, str) for entry in log)
+
+
+def own_counter(data, log, save):
+    for epoch in range(ends(log), EPOCHS):
+        for batch in data:
+            log.append(rows(batch))
+            save()
+        log.append(f"end of {epoch}")
+        save()
+
+
+def own_counter_after_looks(data, log, save):
+    assert data.epoch <= EPOCHS
+    sample = None
+    for sample in data:  # noqa: B007
+        break
+    other = next(iter(data), None)
+    assert rows(sample) and rows(other)
+    own_counter(data, log, save)
+
+
 PROGRAMS = [
+    own_counter,
+    own_counter_after_looks,
     whole_loops,
     until_the_end,
     until_the_default,
@@ -161,6 +186,33 @@ class PositionTest(testing.TestCase):
             self.assertEqual(rest, log, state)
             end = resumed.get_state()
             self.assertEqual(end["epoch"] + end["exhausted"], data.get_state()["epoch"], state)
+
+    @parameterized.parameters(4, 6, 8)
+    def test_zipped_datasets_resume_from_every_save(self, other_rows):
+        def train(log, states, saves):
+            pair = [self.distributed(Batches(range(n), 2, shuffle=True)) for n in (6, other_rows)]
+            for data, state in zip(pair, states, strict=False):
+                data.set_state(state)
+            for epoch in range(ends(log), EPOCHS):
+                for a, b in zip(*pair, strict=False):
+                    log.append((rows(a), rows(b)))
+                    saves.append((list(log), [data.get_state() for data in pair]))
+                log.append(f"end of {epoch}")
+
+        train(log := [], (), saves := [])
+        for rest, states in saves:
+            train(rest, states, [])
+            self.assertEqual(rest, log, states)
+
+    def test_a_cycle_of_a_part_of_an_epoch_is_refused(self):
+        data, resumed = (self.distributed(Batches(np.arange(4), 2)) for _ in range(2))
+        middle, last = [data.get_state() for _ in data]
+        resumed.set_state(last)
+        self.assertLen([rows(b) for b in itertools.islice(itertools.cycle(resumed), 5)], 5)
+        resumed.set_state(middle)
+        batches = itertools.cycle(resumed)
+        self.assertEqual(rows(next(batches)), [2, 3])
+        self.assertRaisesRegex(RuntimeError, "only the rest", next, batches)
 
     def test_looks_do_not_change_the_order(self):
         logs = [], []

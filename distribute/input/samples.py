@@ -55,15 +55,28 @@ class Sampler:
                     "same seed for any shuffle or split of it."
                 )
 
-    def draw_alike(self) -> bool:
-        """Whether the transform is random, with the same numbers on every worker."""
+    def needs_whole_batches(self) -> bool:
+        """Whether the transform looks across rows, or draws the same numbers on every worker."""
         batches = self._batches
         rows = np.arange(min(batches.num_rows, batches.global_batch_size, _TRIED_ROWS))
         given = batches.take(rows)
-        results = [batches.transformed(copy.deepcopy(given), rows, 0) for _ in range(2)]
-        own = [[_checksum(leaf) for leaf in leaves] for leaves, _ in results]
-        chief, *others = agreement.exchange(self._job, "a trial of a transform", own)
-        return chief[0] != chief[1] and chief in others
+
+        def tried(part: np.ndarray) -> list[np.ndarray]:
+            batch = copy.deepcopy(jax.tree.map(lambda leaf: leaf[part], given))
+            return batches.transformed(batch, part, 0)[0]
+
+        first, second = tried(rows), tried(rows)
+        sums = [[_checksum(leaf) for leaf in leaves] for leaves in (first, second)]
+        # Backwards, so that sorting shows on rows that are in order.
+        parts = filter(len, (rows[::-2], rows[-2::-2]))
+        mixes = any(
+            once == again and not _is_close(whole[part], leaf)
+            for part in parts
+            for once, again, whole, leaf in zip(*sums, first, tried(part), strict=False)
+        )
+        replies = agreement.exchange(self._job, "a trial of a transform", [sums, mixes])
+        chief, *others = (sums for sums, _ in replies)
+        return any(mixes for _, mixes in replies) or (chief[0] != chief[1] and chief in others)
 
     def identity(self, epoch: int) -> dict[str, int]:
         """What a saved position holds of the rows. It is read once in an epoch."""
@@ -121,6 +134,13 @@ class Sampler:
             pairs, _ = jax.tree.flatten_with_path(example(row), is_leaf=host_batch.is_column)
             for path, leaf in pairs:
                 sums.setdefault(name + jax.tree_util.keystr(path), []).append(_checksum(leaf))
+
+
+def _is_close(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.shape != b.shape or a.dtype.kind not in "fc":
+        return np.array_equal(a, b)
+    # A matrix product rounds otherwise on another number of rows.
+    return np.allclose(a, b, atol=1e-6 * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True)
 
 
 def _checksum(leaf: Any) -> int:

@@ -41,6 +41,7 @@ class Source:
       length: the steps in an epoch, if that is known.
       instant: reading takes less time than handing over to another thread would.
       sampler: compares the rows of a source that is indexed.
+      first: reads the leaves and the tree of a global batch, without the other workers.
       stream: the iterable that it reads, if any, and `worker` this worker's index among the marks.
     """
 
@@ -50,6 +51,7 @@ class Source:
     length: int | None = None
     instant: bool = False
     sampler: samples.Sampler | None = None
+    first: Callable[[], tuple[list[np.ndarray], Any] | None] | None = None
     stream: streams.Stream | None = None
     worker: int = 0
 
@@ -68,7 +70,7 @@ class Source:
 
     def set_between_epochs(self, states: list[Any] | None) -> None:
         if self.stream:
-            self.stream.load(_own(states, self.worker))
+            self.stream.set_between_epochs(_own(states, self.worker))
 
 
 def indexed(group: Group, job: Job, batches: Batches) -> Source:
@@ -99,10 +101,9 @@ def indexed(group: Group, job: Job, batches: Batches) -> Source:
         return Step(steps.place_rows(group, len(rows), like, local), len(rows))
 
     @functools.cache
-    def draws_alike() -> bool:
-        # Workers that draw the same numbers would augment their rows alike.
-        possible = job.num_workers > 1 and batches.may_have_own_generator and len(batches)
-        return bool(possible and sampler.draw_alike())
+    def needs_whole() -> bool:
+        possible = job.num_workers > 1 and batches.has_transform and len(batches)
+        return bool(possible and sampler.needs_whole_batches())
 
     def read(channel: Channel, start: Place) -> Iterator[Step]:
         if start.position and start.marks:
@@ -110,7 +111,7 @@ def indexed(group: Group, job: Job, batches: Batches) -> Source:
         order = batches.rows(start.number, start.position)
         if batches.is_regular:
             return map(regular, order)
-        whole = draws_alike()
+        whole = needs_whole()
 
         def irregular(rows: np.ndarray) -> tuple[Local, int]:
             # A transform that pads to the longest row gives one device's shapes only on all rows.
@@ -131,6 +132,7 @@ def indexed(group: Group, job: Job, batches: Batches) -> Source:
         len(batches),
         instant=batches.is_in_memory,
         sampler=sampler,
+        first=lambda: next((batches.read(rows, 0) for rows in batches.rows(0, 0)), None),
     )
 
 
@@ -165,7 +167,10 @@ def global_batches(group: Group, job: Job, iterable: Iterable[Any]) -> Source:
             yield from (Step(cut(batch), 1, [batch.mark]) for batch in batches)
         yield _end(stream, channel)
 
-    return Source(read, {"reads": "global batches"}, stream=stream, worker=job.worker_id)
+    first = None if stream.one_pass else stream.first
+    return Source(
+        read, {"reads": "global batches"}, first=first, stream=stream, worker=job.worker_id
+    )
 
 
 def replica_batches(group: Group, job: Job, iterable: Iterable[Any], pipeline: int) -> Source:

@@ -23,6 +23,7 @@ _STATE_BYTES_PER_BATCH = 1 << 10  # A larger state is taken less often.
 _ANCHOR_ROWS = 4  # So many must follow an anchor, since one or two could match by chance.
 _KEPT_LABELS = 256
 _TELLING_CHANGES = 16
+_KEPT_ORDERS = 1000
 
 
 class Batch(NamedTuple):
@@ -50,6 +51,9 @@ class Stream:
         self._unloaded: str | None = None  # The state before any was loaded.
         self._reread: list[int] | None = None  # The sums of the first batch after loading one.
         self._labels: dict[int, list[Any]] = {}
+        # A checksum of each pass's first batch, if that is a new one, here and in the saved run.
+        self._orders: list[int] = []
+        self._saved_orders: list[int] = []
 
     def read(
         self, number: int, saved: Mark | None, skip: int, dropped: Callable[[], bool]
@@ -62,8 +66,8 @@ class Stream:
                 batches = self._resume(saved)
             else:
                 if number == self._began[0]:  # A look has moved the source on.
-                    self.load(self._began[1])
-                self._began = number, self.state_between_epochs()
+                    self._load(self._began[1])
+                self._began = number, self._own_state()
                 batches = itertools.islice(self._afresh(), skip, None)
         while True:
             with self._lock:
@@ -72,32 +76,57 @@ class Stream:
                 return
             yield batch
 
-    def state_between_epochs(self) -> str | None:
+    def first(self) -> tuple[list[np.ndarray], Any] | None:
+        """The leaves and the tree of a pass's first batch. A source with a state is moved back."""
+        with self._lock:
+            state, batch = self._own_state(), next(self._open(), None)
+            self._load(state)
+        return batch[:2] if batch else None
+
+    def state_between_epochs(self) -> str | list[int] | None:
+        return self._own_state() if self.has_state or self.one_pass else self._orders
+
+    def set_between_epochs(self, state: str | list[int] | None) -> None:
+        if isinstance(state, list):
+            self._saved_orders = state
+        else:
+            self._load(state)
+
+    def check(self, saved: Mark, now: Mark | None) -> None:
+        if not self._matches(saved, now):
+            raise ValueError(_refusal(saved, now))
+
+    def _own_state(self) -> str | None:
         # With set_epoch, it is the caller who chooses each epoch's order.
         if self.one_pass or hasattr(self._iterable, "set_epoch"):
             return None
         with self._lock:
             return own_state.get(self._keeper)
 
-    def load(self, state: str | None) -> None:
+    def _load(self, state: str | None) -> None:
         if state and self.has_state:
             with self._lock:
                 self._unloaded = self._unloaded or own_state.get(self._keeper)
                 own_state.put(self._keeper, state)
                 self._began = -1, None
 
-    def check(self, saved: Mark, now: Mark | None) -> None:
-        if not self._matches(saved, now):
-            raise ValueError(_refusal(saved, now))
-
     def _afresh(self) -> Iterator[Batch]:
         # A generator that has begun may yet be moved on to a saved place.
         batches = self._open(_KEPT_LABELS if self.one_pass else 0)
-        if self._unloaded:
+        if saved := self._saved_orders:
+            # A source that shuffles for itself starts over in a new process. Its passes are begun
+            # and dropped for as long as they are those that the saved run had.
+            self._saved_orders, known = [], -1
+            head = list(itertools.islice(batches, 1))
+            while known < len(self._orders) and self._orders == saved[: len(self._orders)]:
+                known, batches = len(self._orders), self._open()
+                head = list(itertools.islice(batches, 1))
+            yield from head
+        elif self._unloaded:
             # Some sources begin every later pass at the state that they were once given.
             first = next(batches, None)
             if first is None or first.mark["sums"] == self._reread:
-                self.load(self._unloaded)
+                self._load(self._unloaded)
                 self._unloaded = self._reread = None
                 batches = self._open()
             else:
@@ -116,7 +145,7 @@ class Stream:
                 pass
         now = None
         for state in dict.fromkeys([saved.get("start"), self._unloaded, saved.get("opened")]):
-            self.load(state)
+            self._load(state)
             batches, self._reread = self._open(saved["batches"]), None
             if self._matches(saved, now := self._skip(batches, saved, 0)):
                 return batches
@@ -138,7 +167,7 @@ class Stream:
         self._labels, count, sums = {}, 0, []
         if saved:
             state, count, sums = saved["anchor"]
-            self.load(state)
+            self._load(state)
         mark = saved or {"start": own_state.get(self._keeper)}
         iterator = iter(self._iterable)
         mark = saved or mark | {"opened": own_state.get(self._keeper)}
@@ -155,6 +184,9 @@ class Stream:
             if len(leaves[0]):
                 count, sums = count + 1, _summed(sums, leaves)
                 mark = mark | {"batches": count, "sums": sums}
+                if count == 1 and len(self._orders) < _KEPT_ORDERS:
+                    order = zlib.crc32(repr(sums).encode())
+                    self._orders += [order] if self._orders[-1:] != [order] else []
                 if count <= labelled:
                     self._keep_labels(leaves)
                 yield Batch(leaves, tree, mark)

@@ -1,6 +1,7 @@
 """Resuming iterables, with and without a state of their own."""
 
 import json
+import random
 import warnings
 
 import datasets
@@ -33,11 +34,12 @@ class KnowsItsGenerator(Shuffled):
 
 
 class HasAGenerator:
-    def __init__(self):
-        self.generator = np.random.RandomState(0)
+    def __init__(self, kind=np.random.RandomState):
+        self.generator = kind(0)
 
     def __iter__(self):
-        return iter(self.generator.permutation(12)[:, None])
+        self.generator.shuffle(order := list(range(12)))
+        return iter(np.array(order)[:, None])
 
 
 class KnowsItsPlace:
@@ -90,6 +92,8 @@ class StreamsTest(testing.TestCase):
     @parameterized.named_parameters(
         ("generator", KnowsItsGenerator),
         ("its_generator", HasAGenerator),
+        ("numpy_generator", lambda: HasAGenerator(np.random.default_rng)),
+        ("python_generator", lambda: HasAGenerator(random.Random)),
         ("place", KnowsItsPlace),
         ("grain", from_grain),
         ("grain_loader", grain_loader),
@@ -112,6 +116,24 @@ class StreamsTest(testing.TestCase):
             resumed = distributed(make())
             resumed.set_state(json.loads(state))
             self.assertEqual(train(resumed, log[:done], []), log, state)
+
+    @parameterized.parameters(False, True)
+    def test_a_hidden_generator_does_not_repeat_its_orders(self, is_restored):
+        def train(states):
+            data = distributed(source := Shuffled())
+            if states:
+                data.set_state(json.loads(states[0]))
+                if is_restored:
+                    source.random.bit_generator.state = states[1]
+            for _ in range(data.epoch, 4):
+                for step, batch in enumerate(data, 1):
+                    last = step == 6 and json.dumps(data.get_state())
+                    yield rows(batch), last and (last, source.random.bit_generator.state)
+
+        log = list(train(None))
+        for done in 6, 12, 18:
+            rest = [batch for batch, _ in train(log[done - 1][1])]
+            self.assertEqual(rest, [batch for batch, _ in log[done:]])
 
     def test_a_state_spares_reading_the_epoch_again(self):
         state, source = saved_at(distributed(KnowsItsPlace()), 5), KnowsItsPlace()

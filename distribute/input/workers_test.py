@@ -2,6 +2,7 @@
 
 import collections
 
+import datasets
 import jax
 import numpy as np
 import optax
@@ -190,6 +191,32 @@ class WorkersTest(testing.TestCase):
             return Batches(np.zeros(7), 4, transform=lambda _, rngs: [r.random() for r in rngs])
 
         self.assertAllEqual(self.gathered(make()), list(make()))
+
+    def test_a_transform_may_look_across_rows(self):
+        for transform in (
+            lambda x: x - x.mean(0),
+            lambda x: np.sort(x),
+            lambda x, rngs: x / x.max() + [r.random() for r in rngs],
+        ):
+            batches = Batches(np.arange(1.0, 12), 6, shuffle=True, transform=transform)
+            self.assertAllEqual(self.gathered(batches), list(batches))
+
+    def test_one_worker_may_ask_for_the_type(self):
+        ids = np.arange(8).reshape(4, 2)
+        for source in Batches(ids, 2), Batches(ids, 2, transform=np.abs), [ids[:2], ids[2:]]:
+            dataset = self.strategy.experimental_distribute_dataset(source)
+            if self.strategy.is_chief:
+                spec = dataset.element_spec
+                self.assertEqual((spec.shape, spec.dtype), ((None, 2), np.int32))
+            self.assertAllEqual(np.concatenate([self.strategy.gather(b, 0) for b in dataset]), ids)
+
+    def test_hugging_face_in_jax_format(self):
+        table = datasets.Dataset.from_dict({"y": range(4), "text": list("abcd")})
+        for source in (
+            Batches(table.with_format("jax", ["y"]), 4),
+            table.batch(4).with_format("jax", ["y"]),
+        ):
+            self.assertAllEqual(self.gathered(source), [{"y": np.arange(4)}])
 
     def test_workers_with_one_seed_do_not_augment_alike(self):
         for seed, rows in (0, 8), (self.worker, 4):
