@@ -121,6 +121,13 @@ class FullyShardedTest(testing.TestCase):
 
         self.fit(optax.lbfgs(), np.full(8, 0.5, np.float32), step)
 
+    def test_a_transform_may_take_second_derivatives_of_the_global_loss(self):
+        self.fit(
+            optax.contrib.sophia(0.1, clip_threshold=None),
+            np.full(8, 0.5, np.float32),
+            lambda loss, w, total: (jax.grad(loss)(w), {"obj_fn": lambda w: total(loss(w))}),
+        )
+
     @parameterized.parameters(None, jnp.bfloat16)
     def test_each_replica_may_read_the_weights_for_as_long_as_it_needs(self, dtype):
         with self.strategy.scope():

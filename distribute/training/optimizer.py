@@ -190,8 +190,8 @@ class Optimizer:
             gradients = [(g / self._scale.scale.value()).astype(g.dtype) for g in gradients]
         blocks = list(map(Block, gradients, self._learners.axes))
         extra = jax.tree.map(_same_on_all, extra)
-        if "value_fn" in extra:
-            extra["value_fn"] = functools.partial(_with_global_gradient, extra["value_fn"])
+        for name in extra.keys() & {"value_fn", "obj_fn"}:  # As line searches and Sophia take.
+            extra[name] = functools.partial(_with_global_gradient, extra[name])
         update = functools.partial(self._update, blocks, extra)
         if not self._skips:
             update()
@@ -276,7 +276,7 @@ def _like(first: Any, later: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def _with_global_gradient(value_fn: Any, params: Any, **kwargs: Any) -> jax.Array:
-    """A line search differentiates a global value, for which every replica counts all of it."""
+    """The transform differentiates a global value, of which every replica counts all."""
 
     @jax.custom_jvp
     def shared(params: Any) -> Any:

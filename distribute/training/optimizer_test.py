@@ -214,10 +214,6 @@ class OptimizerTest(testing.TestCase):
         self.train(lambda w, x: w.sum() * x.sum(), [[1.0, 2.0]] * 2)
         self.assertAllClose(self.optimizer.state.numpy(), [1.125] * 2)
 
-    def test_a_transform_may_insist_on_its_extra_arguments(self):
-        self.start(2, optax.contrib.sophia(0.1))
-        self.assertEqual(self.optimizer.iterations.numpy(), 0)
-
     def test_state_is_never_cut_to_an_integer(self):
         self.start(
             2, optax.GradientTransformationExtraArgs(lambda _: 0, lambda g, *_, rate: (g, rate))
