@@ -247,7 +247,8 @@ class CheckpointManager:
             return entries.fingerprint(found, held, self._from_code, job.num_workers)
 
         def describe() -> None:
-            described.extend(entries.describe(found, held, self._from_code, *unshared, arrays))
+            start = self._from_code
+            described.extend(entries.describe(found, held, start, by_worker, chiefs, arrays))
 
         def begin() -> str:
             self._take_claim()  # The directory may have been removed since.
@@ -255,7 +256,7 @@ class CheckpointManager:
             resumed = max(steps, default=None)
             return folders.begin(self.directory, step, described[0], self._passed_over, resumed)
 
-        unshared = entries.differing(together.run(exchange, fingerprint))
+        by_worker, chiefs = entries.differing(together.run(exchange, fingerprint))
         together.run(exchange, describe)
         partial = self.directory / together.on_chief(job, "saving", begin)
         self._passed_over = []

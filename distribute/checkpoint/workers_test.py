@@ -70,10 +70,10 @@ class WorkersTest(testing.TestCase):
         if strategy().is_chief:
             self.state |= {"best": replicated, "key": jax.random.key(7), "loss": 0.5}
         self.manager.save(1)
-        state = {"w": self.weight, "local": None}
-        distribute.CheckpointManager(self.directory, state).restore()
-        self.assertAllEqual(state["best"], np.arange(1e5))
-        self.assertEqual((state["loss"], jax.random.key_data(state["key"])[1]), (0.5, 7))
+        for state in (self.state, {"w": self.weight, "local": None}):
+            distribute.CheckpointManager(self.directory, state).restore()
+            self.assertAllEqual(state["best"], np.arange(1e5))
+            self.assertEqual((state["loss"], jax.random.key_data(state["key"])[1]), (0.5, 7))
 
     def test_a_failure_on_one_worker_is_raised_on_all(self):
         self.manager.save(1)
