@@ -119,9 +119,8 @@ def creation(strategy: distribute.Strategy, count: int) -> Any:
 def first_step(strategy: distribute.Strategy, count: int) -> None:
     weights = creation(strategy, count)
     optimizer = distribute.Optimizer(optax.adam(1e-3), weights)
-    distribute.function(
-        lambda: strategy.run(lambda: optimizer.apply_gradients(distribute.read(weights)))
-    )()
+    shares = [np.ones(16, np.float32)] * count
+    distribute.function(lambda: strategy.run(optimizer.apply_gradients, (shares,)))()
 
 
 GROWING = {
