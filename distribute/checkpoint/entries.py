@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -229,6 +230,8 @@ def apply(
             if item.kind == POSITION:  # Only these can refuse, so they go first.
                 before = contents.get_state(item.node)
                 position = values.Decoder(loaded[path]).decode(entries[path]["tree"])
+                if isinstance(item.node, DistributedDataset):
+                    position["own_count"] = any(_counts_epochs(p, entries[p]) for p in items)
                 contents.set_state(item.node, position)
                 moved.append((item.node, before))
     except Exception:
@@ -248,6 +251,16 @@ def apply(
     for path, (parent, key) in added.items():
         parent[key] = plain[path]
     contents.put_back(state, saved["version"], plain)
+
+
+def _counts_epochs(path: str, entry: Entry) -> bool:
+    """Whether it holds a number that is named as the program's own count of epochs is."""
+    if entry["kind"] == POSITION:
+        return False
+    is_scalar = entry["kind"] == VARIABLE and not entry["shape"]
+    named = json.dumps([path, 0 if is_scalar else entry.get("tree")]).lower()
+    names = re.findall(r'"([^"]*epoch[^"]*)", (?:\d|\["array")', named)
+    return any("best" not in name and "per_epoch" not in name for name in names)
 
 
 def global_value(path: str, entry: Entry, saved: np.ndarray) -> np.ndarray:

@@ -83,3 +83,25 @@ class ResumeTest(testing.TestCase):
             for step in (1, 3):  # In the middle of a window, and at the end of an epoch.
                 resumed = run.train(directory, resume_at=step)
                 self.assertAllClose(resumed, unbroken, rtol=1e-4, atol=1e-5)
+
+    @parameterized.parameters("dataset", "steps", "counter", "nested counter")
+    def test_each_way_to_count_epochs_resumes_after_an_epochs_last_step(self, way):
+        def train(resume_at):
+            rows = distribute.Batches(np.arange(STEPS_AN_EPOCH), 1)
+            data = MIRRORED().experimental_distribute_dataset(rows)
+            state = {"data": data, "run": {"best_epoch": 0, "steps_per_epoch": len(data)}}
+            counts = {"counter": state, "nested counter": state["run"]}.get(way, {})
+            counts["epoch"] = 0
+            with distribute.CheckpointManager(directory, state, max_to_keep=None) as manager:
+                step = manager.restore(resume_at) or 0
+                first = step // len(data) if way == "steps" else counts["epoch"]
+                for _ in range(data.epoch if way == "dataset" else first, EPOCHS):
+                    for _ in data:
+                        step += 1
+                        if resume_at is None:
+                            manager.save(step)
+                    counts["epoch"] += 1
+            return step
+
+        directory = self.create_tempdir()
+        self.assertEqual([train(None), train(STEPS_AN_EPOCH)], [STEPS_AN_EPOCH * EPOCHS] * 2)

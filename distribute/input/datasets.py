@@ -59,6 +59,7 @@ class DistributedDataset:
     @property
     def epoch(self) -> int:
         """How many epochs are complete. Resume with `for epoch in range(dataset.epoch, total)`."""
+        self._position.is_epoch_known = True
         return self._position.epoch
 
     def __len__(self) -> int:
@@ -202,7 +203,11 @@ class DistributedIterator:
             return False
         whole = caller.expects_end or callers.is_in(caller, self._path)
         look = caller.asks_once or callers.is_look(caller, self._path)
-        if ends := whole and not look and not callers.is_cycled(self):
+        if not whole or look or callers.is_cycled(self):
+            return False
+        # So does a program that counts by its steps. What only the chief has logged is no count.
+        known = self._position.is_epoch_known
+        if ends := all(agreement.exchange(self._dataset._job, "a resumed epoch", known)):
             self._position.end_restored_epoch()
         return ends
 

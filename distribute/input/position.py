@@ -113,6 +113,8 @@ class Position:
         self._cut = 0  # Where the last epoch stopped, if its loop left batches.
         # The restored epoch has no batch left, but its loop had yet to find that out.
         self.is_end_owed = False
+        # The program counts that epoch as not over: it has read `epoch`, or keeps its own count.
+        self.is_epoch_known = False
         self.unread: callers.Path | None = None  # Where an iterator was last made and not read.
 
     @property
@@ -184,6 +186,7 @@ class Position:
         self._epoch, self._next, self._current, self._unsure = state["epoch"], start, None, {}
         self._cut, self._looks = state.get("cut", 0), state.get("looks", 0)
         self.is_end_owed, self.unread = state["exhausted"], None
+        self.is_epoch_known = state.get("own_count", False)
 
     def _confirm(self, reader: Pass) -> None:
         if reader is not self._current:
@@ -217,7 +220,7 @@ class GeneratorPosition:
     """The position in an iterator, which each loop takes up where the last one left it."""
 
     restores = 0
-    is_end_owed = False
+    is_end_owed = is_epoch_known = False
     unread: callers.Path | None = None
 
     def __init__(self, source: Source, begin: Callable[[Place], Pass]) -> None:

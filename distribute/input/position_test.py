@@ -181,7 +181,7 @@ class PositionTest(testing.TestCase):
         self.assertLen([x for x in log if not isinstance(x, str)], 12)
         for done, state in saves:
             resumed, rest = make(3), log[:done]
-            resumed.set_state(json.loads(state))
+            resumed.set_state(json.loads(state) | {"own_count": program is own_counter})
             program(resumed, rest, lambda: None)
             self.assertEqual(rest, log, state)
             end = resumed.get_state()
@@ -192,7 +192,7 @@ class PositionTest(testing.TestCase):
         def train(log, states, saves):
             pair = [self.distributed(Batches(range(n), 2, shuffle=True)) for n in (6, other_rows)]
             for data, state in zip(pair, states, strict=False):
-                data.set_state(state)
+                data.set_state(state | {"own_count": True})
             for epoch in range(ends(log), EPOCHS):
                 for a, b in zip(*pair, strict=False):
                     log.append((rows(a), rows(b)))
