@@ -18,7 +18,7 @@ def problem(jax_version: str, jaxlib_version: str) -> str | None:
     oldest = ".".join(map(str, OLDEST))
     major, minor = NEWEST_SERIES
     found = f"Found jax {jax_version} and jaxlib {jaxlib_version}"
-    fix = f"Run: pip install --upgrade 'jax>={oldest},<{major}.{minor + 1}'"
+    fix = f"Run: pip install --upgrade 'jax>={oldest},<{major}.{minor + 1}', or change your lock."
     jax, jaxlib = _release(jax_version), _release(jaxlib_version)
     if any(release < OLDEST or release[:2] > NEWEST_SERIES for release in (jax, jaxlib)):
         return f"{found}, but xla-distribute needs {oldest} to {major}.{minor}.x. {fix}"

@@ -74,6 +74,8 @@ def _hub_packages(ctx):
     """Returns the label of each package of the hub."""
     hub = ctx.attr.hub
     root = ctx.path(hub.same_package_label("BUILD.bazel")).dirname
+    if not root.get_child("requirements.bzl").exists:
+        fail("The hub {} is not one of pip.parse. Name it with its @, as in \"@pip\".".format(hub))
     ctx.read(root.get_child("requirements.bzl"))  # It changes with the list of packages.
     names = [path.basename for path in root.readdir() if path.get_child("BUILD.bazel").exists]
     return {name: str(hub.relative("//" + name)) for name in names if name[0] != "_"}

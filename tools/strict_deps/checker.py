@@ -151,8 +151,8 @@ def _missing(target: Target, providers: _Providers, statement: imports.Import) -
             return f"imports {shown}, which no direct dependency provides. Add {label}:\n{fix}"
     return (
         f"imports {full}, which no direct dependency provides, nor any target that could be found. "
-        f"Declare a py_library for it or add its package to the lock, then add that to the deps of "
-        f"{target.label}."
+        f"Add its library or package to the deps of {target.label}: it may be in another "
+        "repository, or have another name in your hub. Or declare a py_library, or lock it."
     )
 
 

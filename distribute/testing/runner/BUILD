@@ -31,6 +31,7 @@ py_library(
         ":target",
         "//distribute/testing:backends",
         "//third_party/py/absl_py",
+        "//third_party/py/jax",
         "//third_party/py/pytest",
     ],
 )
@@ -58,6 +59,7 @@ py_library(
     srcs = ["worker.py"],
     deps = [
         ":session",
+        ":target",
         "//distribute/testing:workers",
         "//third_party/py/pytest",
     ],

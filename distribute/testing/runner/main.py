@@ -1,5 +1,6 @@
 """The main program of every dtensor_test target."""
 
+import contextlib
 import importlib
 import os
 import pathlib
@@ -13,10 +14,17 @@ from distribute.testing.runner import hardware, session, target
 
 def main(args: list[str]) -> int:
     os.environ.update(import_path.passed_on(os.environ))
-    if "COVERAGE_MANIFEST" not in os.environ:
-        return _run(args)
-    # By name, since it is a dependency only under `bazel coverage`.
-    with importlib.import_module("distribute.testing.runner.lines").recorded():
+    if pytest.version_tuple < (8, 4):
+        sys.exit(f"ERROR: dtensor_test needs pytest 8.4 or later, but has {pytest.__version__}.")
+    with contextlib.ExitStack() as stack:
+        # Bazel fails a test that leaves this file, as one that calls os._exit(0) does.
+        if unfinished := os.environ.pop("TEST_PREMATURE_EXIT_FILE", None):
+            pathlib.Path(unfinished).touch()
+            stack.callback(os.remove, unfinished)
+        if "COVERAGE_MANIFEST" in os.environ:
+            # By name, since it is a dependency only under `bazel coverage`.
+            lines = importlib.import_module("distribute.testing.runner.lines")
+            stack.enter_context(lines.recorded())
         return _run(args)
 
 
@@ -31,7 +39,7 @@ def _run(args: list[str]) -> int:
     if test.workers > 1:
         # By name, so that only tests with workers depend on the launcher.
         plugin = importlib.import_module("distribute.testing.runner.jobs").Jobs(lambda _: [test])
-        status = pytest.main([*options, test.file], plugins=[plugin])
+        status = pytest.main([*options, "--noconftest", test.file], plugins=[plugin])
         # The workers fail a file with no cases, so this is an empty shard.
         return 0 if status == pytest.ExitCode.NO_TESTS_COLLECTED else status
     try:

@@ -89,6 +89,25 @@ def test_quick_compiles_keep_the_users_own_flags_last(run, setting):
     assert ("level=0 " in output) == (setting == "1")
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_conftest_among_the_files_takes_effect(run, tmp_path, workers):
+    (tmp_path / "conftest.py").write_text("import pytest\n@pytest.fixture\ndef two(): return 2")
+    result = run("def test_it(two): assert two == 2", DISTRIBUTE_TEST_WORKERS=workers)
+    assert (result.passed, result.cases) == (True, {"test_it": "passed"})
+
+
+@pytest.mark.parametrize(("code", "is_left"), [("pass", False), ("os._exit(0)", True)])
+def test_an_early_exit_leaves_the_file_that_bazel_fails_it_by(run, tmp_path, code, is_left):
+    run(f"import os\ndef test_it(): {code}", TEST_PREMATURE_EXIT_FILE=tmp_path / "early")
+    assert (tmp_path / "early").exists() == is_left
+
+
+def test_options_that_leave_no_case_fail_the_target_that_was_named(run):
+    result = run(THREE_CASES, "-k", "absent", TEST_TARGET="//a:b_cpu", DISTRIBUTE_TEST_AIM="//a:b")
+    assert not result.passed
+    assert "leave no case" in result.output
+
+
 def test_the_filter_takes_parts_of_names_and_globs(run):
     result = run(THREE_CASES, TESTBRIDGE_TEST_ONLY="Cases.test_value, test_f*n")
     assert result.passed

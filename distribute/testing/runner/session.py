@@ -18,7 +18,7 @@ AIM_VARIABLE = "DISTRIBUTE_TEST_AIM"
 OPTIONS = (
     "--config-file=/dev/null",
     "--rootdir=.",
-    "--noconftest",
+    "--confcutdir=.",
     "--disable-plugin-autoload",
     "--import-mode=importlib",
     "--override-ini=consider_namespace_packages=true",
@@ -75,6 +75,8 @@ class Session:
         elif _is_aimed_at() and not any(matches(name, test_filter) for name in names):
             some = ", ".join(map(_short, names[:20]))
             self._fault = f"--test_filter={test_filter} matches no case. There are: {some}"
+        elif _is_aimed_at() and not items:
+            self._fault = "pytest's options, such as -k, leave no case."
         index = int(os.environ.get("TEST_SHARD_INDEX", 0))
         count = int(os.environ.get("TEST_TOTAL_SHARDS", 1))
         chosen = [item for item in items if matches(item.nodeid, test_filter)][index::count]

@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from distribute.testing import workers
-from distribute.testing.runner import session
+from distribute.testing.runner import session, target
 
 TRACEBACK_HEADING = "This worker failed the case, and stops the job:"
 
@@ -93,6 +93,8 @@ def main(folder: str, seconds: str, only: str, *args: str) -> int:
         os.makedirs(os.environ["TEST_TMPDIR"], exist_ok=True)
     # pytest's own faulthandler would cancel the time limit at the first failure.
     options = [*session.OPTIONS, "-p", "no:faulthandler", *args]
+    if target.FILE_VARIABLE not in os.environ:  # A checkout's conftest.py is what started this.
+        options.append("--noconftest")
     return pytest.main(options, plugins=[session.Session(), Recorder(pathlib.Path(folder), only)])
 
 
