@@ -31,7 +31,6 @@ py_library(
         ":target",
         "//distribute/testing:backends",
         "//third_party/py/absl_py",
-        "//third_party/py/jax",
         "//third_party/py/pytest",
     ],
 )
