@@ -126,6 +126,13 @@ class StrategyTest(testing.TestCase):
         self.assertAllEqual(self.strategy.reduce("MEAN", tree, 0), {"rows": 3, "more": [0.5]})
         self.assertAllEqual(self.strategy.gather(tree, 0), {"rows": [1, 2, 6], "more": [[0, 1]]})
 
+    def test_each_replica_may_be_given_its_own_key(self):
+        keys = self.strategy.experimental_distribute_values_from_function(
+            lambda at: jax.random.key(at.replica_id_in_sync_group)
+        )
+        expected = tuple(jax.random.normal(jax.random.key(i)) for i in range(2))
+        self.assertAllClose(self.strategy.run(jax.random.normal, (keys,)).values, expected)
+
     def test_a_sum_is_taken_in_as_many_bits_as_on_one_device(self):
         columns = np.float16([4e4, 4e4, -4e4, -4e4]), np.uint8([200] * 4)
         (batch,) = self.strategy.experimental_distribute_dataset([columns])

@@ -116,6 +116,9 @@ class Sampler:
         sums: Sums = {}
         batches = self._batches
         for name, column in batches.columns.items():
+            if isinstance(column, np.ndarray) and not column.dtype.hasobject:
+                sums[name] = [zlib.crc32(row.tobytes()) for row in column[self._rows(_HELD_ROWS)]]
+                continue
             if isinstance(column, np.ndarray | list):
                 self._add(sums, name, column.__getitem__, _HELD_ROWS)
                 continue
@@ -128,9 +131,12 @@ class Sampler:
                     self._add(sums, name, column.__getitem__, _COMPUTED_ROWS)
         return sums
 
-    def _add(self, sums: Sums, name: str, example: Callable[[int], Any], count: int) -> None:
+    def _rows(self, count: int) -> list[int]:
         total = self._batches.num_rows
-        for row in np.linspace(0, total - 1, min(total, count)).astype(int).tolist():
+        return np.linspace(0, total - 1, min(total, count)).astype(int).tolist()
+
+    def _add(self, sums: Sums, name: str, example: Callable[[int], Any], count: int) -> None:
+        for row in self._rows(count):
             pairs, _ = jax.tree.flatten_with_path(example(row), is_leaf=host_batch.is_column)
             for path, leaf in pairs:
                 sums.setdefault(name + jax.tree_util.keystr(path), []).append(_checksum(leaf))

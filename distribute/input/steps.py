@@ -21,8 +21,9 @@ from xla_py.replicas import pieces as pieces_lib
 T = TypeVar("T")
 
 # An exchange takes about a millisecond, so one covers all that can be read in a few.
-_WINDOW_STEPS = 32
-_WINDOW_SECONDS = 0.005
+_WINDOW_STEPS = 128
+_WINDOW_SECONDS = 0.015
+_name = functools.cache(str)  # NumPy takes microseconds to name a dtype.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _even_pieces(rows: int, replicas: int, row_shape: tuple[int, ...]) -> pieces
 
 def checksum(leaves: Sequence[np.ndarray]) -> list[Any]:
     return [
-        [str(x.dtype), x.shape, zlib.crc32(np.ascontiguousarray(x).view(np.uint8).data)]
+        [_name(x.dtype), x.shape, zlib.crc32(np.ascontiguousarray(x).view(np.uint8).data)]
         for x in leaves
     ]
 
@@ -106,7 +107,7 @@ def place_unknown(
     def describe(step: tuple[Local, int]) -> Any:
         local = step[0]
         replicas = [
-            [r, [[str(x.dtype), x.shape] for x in leaves], shared and checksum(leaves)]
+            [r, [[_name(x.dtype), x.shape] for x in leaves], shared and checksum(leaves)]
             for r, leaves in local.leaves.items()
         ]
         mark = marks and marks.news(local.mark)

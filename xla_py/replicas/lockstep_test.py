@@ -87,6 +87,16 @@ class LockstepTest(case.TestCase):
 
         self.assertAllEqual(self.run_on(fn, np.float32([1, 2, 9]), (2, 0, 1)), [[6, 1, 1, 9]] * 2)
 
+    def test_jaxs_scatter_gives_each_replica_its_block_of_the_sum(self):
+        def fn(x):
+            return lax.psum_scatter(x.sum() * jnp.float32([1, 10]), "r", tiled=True)
+
+        self.assertAllEqual(self.run_on(fn, np.float32([1, 2, 4]), (2, 0, 1)), [7, 70])
+
+    def test_the_gradient_of_a_broadcast_returns_to_its_source(self):
+        fn = jax.grad(lambda x: (ops.broadcast(x[0]) * jax.lax.stop_gradient(x)).sum())
+        self.assertAllEqual(self.run_on(fn, np.float32([1, 2, 4]), (0, 2, 1)), [7, 0, 0])
+
     def test_jaxs_sum_of_a_constant_takes_each_replicas_own(self):
         def fn(x):
             return jnp.full((1, lax.psum(1, "r")), lax.psum(len(x), "r"))

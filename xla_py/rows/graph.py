@@ -134,10 +134,7 @@ class _Builder:
                 each = zip(*(self.open(x, args[1:]) for x in params["branches"]), strict=True)
                 return [_like(x[0], "select_n", [args[0], *x], source) for x in each]
             case "custom_linear_solve":
-                lengths = params["const_lengths"]
-                start = lengths.matvec + lengths.vecmat
-                used = args[start : start + lengths.solve] + args[sum(lengths) :]
-                return self.open(params["jaxprs"].solve, used)
+                return self.open(*jaxprs.solver(eqn, args))
             case "call_hi_primitive":
                 expand = functools.partial(eqn.primitive.to_lojax, **params)
                 steps = jax.make_jaxpr(expand)(*(jaxprs.shape_of(x.aval) for x in eqn.invars))

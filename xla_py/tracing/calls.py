@@ -66,15 +66,14 @@ class Notary:
         self._known: dict[int, tuple[weakref.ref[jax.Array], bytes | _OnDevice]] = {}
 
     def describe(self, cells: list[Cell], args: list[Any]) -> "_Call":
-        if (origins := [cell.origin for cell in cells]) != self._last_cells:
+        if self._cells and (origins := [cell.origin for cell in cells]) != self._last_cells:
             self._last_cells, self._last_call = origins, None
             self._last_origins = hash(tuple(origins[i] for i in self._cells))
-        values = [
-            b""
-            if getattr(args[at], "sharding", None) is self._skipped[i]
-            else self._of(i, args[at])
-            for i, at in enumerate(self._positions)
-        ]
+        values: list[Any] = []
+        for at in self._positions:
+            i = len(values)
+            is_skipped = getattr(args[at], "sharding", None) is self._skipped[i]
+            values.append(b"" if is_skipped else self._of(i, args[at]))
         if self._last_call is None or values != self._last_call.values:
             self._last_call = _Call(self._program, self._last_origins, values)
         return self._last_call

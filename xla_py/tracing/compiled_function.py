@@ -49,6 +49,9 @@ class _Boxed(NamedTuple):
         return f"{self.dtype} {self.facts}"
 
 
+_boxed = functools.partial(tuple.__new__, _Boxed)  # With no call of Python, at every step.
+
+
 @dataclasses.dataclass(frozen=True)
 class _Entry:
     executable: executable.Executable
@@ -128,7 +131,7 @@ class Function:
         for leaf in leaves:
             if isinstance(leaf, Box):
                 inputs.append(leaf._array)
-                types.append(_Boxed(leaf._array.dtype, leaf._facts))
+                types.append(_boxed((leaf._array.dtype, leaf._facts)))
             elif isinstance(leaf, _TRACED):
                 if isinstance(leaf, _ON_HOST) and leaf.dtype.kind in "iu":
                     leaf = placement.as_numpy(leaf)  # JAX would drop the high bits.

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -137,8 +138,11 @@ def busy() -> contextlib.AbstractContextManager[Any]:
     return cluster.current_or_alone().busy(progress.TRACING)
 
 
+_value = operator.attrgetter("value")
+
+
 def _values(cells: Sequence[Cell]) -> list[jax.Array]:
-    return [cell.value for cell in cells]
+    return [*map(_value, cells)]
 
 
 def _is_global(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Moving arrays between the host and a mesh's devices."""
 
+import functools
 from typing import Any
 
 import jax
@@ -67,9 +68,13 @@ def as_array(value: Any, hint: Any = None) -> Any:
 def from_blocks(blocks: list[Any], shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
     """Joins one block for each local device. The result may share memory with the blocks."""
     # Several times as fast as jax.device_put, which matters for every batch.
-    aval = core.ShapedArray(shape, blocks[0].dtype)
-    aval = core.update_aval_with_sharding(aval, sharding)
+    aval = _aval(shape, blocks[0].dtype, sharding)
     return pxla.batched_device_put(aval, sharding, blocks, sharding.mesh.local_devices)
+
+
+@functools.lru_cache(maxsize=256)
+def _aval(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> Any:
+    return core.update_aval_with_sharding(core.ShapedArray(shape, dtype), sharding)
 
 
 def from_host(value: Any, sharding: NamedSharding) -> jax.Array:

@@ -17,6 +17,7 @@ ffi_library(
             "-std=c++17",
             "-O1",
             "-fno-sanitize-recover=all",
+            "-fprofile-update=atomic",  # Or the counters of `bazel coverage` race.
             "-fsanitize=" + sanitizers,
         ],
         linkopts = [
