@@ -6,6 +6,7 @@ passes its own arguments. Variables start equal, so they stay so if all of that 
 
 import collections
 import hashlib
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from xla_py.tracing.cells import Cell
 
 # A prime, so that the rows of an array do not line up with those of the table that is summed.
 _WIDTH = 1021
+_origin = operator.attrgetter("origin")
 _unread: collections.deque["_OnDevice"] = collections.deque()
 
 
@@ -65,8 +67,8 @@ class Notary:
         self._skipped: list[Any] = [object()] * len(self._positions)  # Shardings.
         self._known: dict[int, tuple[weakref.ref[jax.Array], bytes | _OnDevice]] = {}
 
-    def describe(self, cells: list[Cell], args: list[Any]) -> "_Call":
-        if self._cells and (origins := [cell.origin for cell in cells]) != self._last_cells:
+    def describe(self, written: Sequence[Cell], read: Sequence[Cell], args: list[Any]) -> "_Call":
+        if self._cells and (origins := [*map(_origin, (*written, *read))]) != self._last_cells:
             self._last_cells, self._last_call = origins, None
             self._last_origins = hash(tuple(origins[i] for i in self._cells))
         values: list[Any] = []

@@ -125,7 +125,7 @@ class Function:
         if self._static:
             args = tuple(self._hide(i, arg) for i, arg in enumerate(args))
             kwargs = {name: self._hide(name, arg) for name, arg in kwargs.items()}
-        leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+        leaves, tree = jax.tree_util.default_registry.flatten((args, kwargs))
         inputs: list[Any] = []
         types: list[Any] = []
         for leaf in leaves:
@@ -155,7 +155,7 @@ class Function:
                     entry = self._trace(leaves, tree, inputs, xla_only=True)
                     entry.executable.compile(entry.written, entry.read, entry.arguments(inputs))
             self._entries[key] = entry
-        return entry, entry.arguments(inputs)
+        return entry, entry.arguments(inputs) if entry.plain or entry.consts else inputs
 
     def _hide(self, position: int | str, arg: Any) -> Any:
         return _Static(arg, type(arg)) if position in self._static else arg

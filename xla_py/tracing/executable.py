@@ -115,7 +115,7 @@ class Executable:
         with dispatching:
             if self._job is None:
                 return self._run(written, read, args)
-            self._job.note(self._notary.describe([*written, *read], args))
+            self._job.note(self._notary.describe(written, read, args))
             return self._job.run(self._operation, self._run, written, read, args)
 
     def _run(self, written: Sequence[Cell], read: Sequence[Cell], args: list[Any]) -> list[Any]:
@@ -123,7 +123,9 @@ class Executable:
         # Ctrl-C cannot lose the new values once the old ones have been donated.
         done: list[Any] = []
         try:
-            done.extend(map(self._jitted, (_values(written),), (_values(read),), (args,)))
+            done.extend(
+                map(self._jitted, ([*map(_value, written)],), ([*map(_value, read)],), (args,))
+            )
         finally:
             if done:
                 collections.deque(map(setattr, written, itertools.repeat("value"), done[0][0]), 0)

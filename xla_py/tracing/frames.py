@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -115,9 +115,8 @@ def without_replica_axis() -> Iterator[None]:
         core.trace_ctx.set_axis_env(axes)
 
 
-def settings() -> Hashable:
-    """Every JAX setting that can change a trace."""
-    return config.trace_context()
+# Every JAX setting that can change a trace.
+settings: Callable[[], Hashable] = config.trace_context
 
 
 def transforming() -> bool:
